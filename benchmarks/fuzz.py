@@ -23,11 +23,11 @@ from PIL import ExifTags, Image, ImageCms
 from tests.support import media
 from tests.support.checkpoints import tiny
 from tests.support.server import Server
-from vlserve.api import body as wire
-from vlserve.api.prepare import Preparer
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
 from vlserve.errors import ApiError
+from vlserve.serving import body as wire
+from vlserve.serving.prepare import Preparer
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 FAMILIES = ("qwen3_vl", "idefics3")

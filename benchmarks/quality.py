@@ -23,7 +23,7 @@ from tests.support import engines
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import DEFAULT_MODEL, Settings
 from vlserve.kernels import cpu
-from vlserve.multimodal.builder import PromptBuilder
+from vlserve.prompt.builder import PromptBuilder
 from vlserve.types import SamplingParams
 
 QUESTIONS = {

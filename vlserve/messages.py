@@ -97,7 +97,7 @@ class Submit(Struct, frozen=True, tag=True):
     params: SamplingParams
     output: tuple[int, ...] = ()  # tokens already delivered, when a request is resumed
     background: bool = False  # fills spare capacity, and yields to live requests
-    apart: bool = False  # a suspect: it shares no step
+    isolated: bool = False  # a suspect: it shares no step
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -105,7 +105,7 @@ class Abort(Struct, frozen=True, tag=True):
 
 
 class Rejoin(Struct, frozen=True, tag=True):
-    """A sequence that was kept apart may share steps again."""
+    """A sequence that was isolated may share steps again."""
 
     seq: int
 

@@ -15,7 +15,7 @@ from prometheus_client import (
 
 from vlserve.errors import ApiError
 from vlserve.messages import FaultKind, Load, Stepped
-from vlserve.runtime.generation import Generation
+from vlserve.supervisor.generation import Generation
 
 # From a GPU's decode step to a long document on a CPU.
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)

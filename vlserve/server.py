@@ -4,10 +4,10 @@ import asyncio
 import logging
 
 from vlserve import playground
-from vlserve.api.app import create_app
-from vlserve.api.service import Service
 from vlserve.batches import Batches
 from vlserve.config import Settings
+from vlserve.http.app import create_app
+from vlserve.serving.service import Service
 
 log = logging.getLogger(__name__)
 

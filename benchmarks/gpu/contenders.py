@@ -10,12 +10,12 @@ import torch
 from benchmarks.gpu.work import Work, seconds
 from vlserve.config import Settings
 from vlserve.engine.core import Engine
-from vlserve.engine.gpu_runner import GpuRunner
-from vlserve.engine.random_weights import RandomWeights
-from vlserve.engine.runner import ModelRunner
+from vlserve.engine.runner.gpu_runner import GpuRunner
+from vlserve.engine.runner.model_runner import ModelRunner
 from vlserve.kernels.select import choose_device, select_kernels
 from vlserve.messages import FromEngine, Stepped, Submit
 from vlserve.models import build_model
+from vlserve.models.random_weights import RandomWeights
 from vlserve.spec import Checkpoint
 from vlserve.types import Grid, ImageSpan, Pixels, Prompt, SamplingParams
 

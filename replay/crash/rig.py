@@ -20,9 +20,9 @@ from vlserve.children import import_path
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.messages import Capacity, Crashed, FaultKind, Ready, Refused, Start
-from vlserve.runtime.link import LOAD_SILENCE
-from vlserve.scheduling.watchdog import LONGEST_STEP
 from vlserve.spec import Checkpoint
+from vlserve.supervisor.link import LOAD_SILENCE
+from vlserve.supervisor.watchdog import LONGEST_STEP
 
 # A known hang is recognised after this long, or after this many times the longest healthy silence.
 GLANCE_SECONDS = 0.4

@@ -14,16 +14,16 @@ from PIL import Image
 
 from replay.crash import edits
 from replay.crash.search import Search, reduce
-from vlserve.api.prepare import Preparer
 from vlserve.config import Settings
 from vlserve.errors import ApiError
 from vlserve.journal import bodies
 from vlserve.journal.bodies import Place
 from vlserve.journal.bundle import Bundle, stored_spans
 from vlserve.multimodal import images
-from vlserve.multimodal.conversation import attachments, parse_messages
 from vlserve.multimodal.jobs import BadMedia
 from vlserve.multimodal.sources import scheme
+from vlserve.prompt.conversation import attachments, parse_messages
+from vlserve.serving.prepare import Preparer
 from vlserve.spec import Checkpoint
 from vlserve.types import Prompt
 

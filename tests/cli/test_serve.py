@@ -11,8 +11,8 @@ import pytest
 from tests.support.chats import CHAT, error_of, events, say, user
 from tests.support.checkpoints import tiny
 from tests.support.server import FAKE, Server, wait_for
-from vlserve.api import host
 from vlserve.config import Settings
+from vlserve.http import host
 
 ENDLESS = {"messages": user("[[slow:0.1]]"), "stream": True}
 

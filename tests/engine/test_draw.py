@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from vlserve.engine.draw import draw_on_device, draw_on_host, uniform
+from vlserve.engine.sampling.draw import draw_on_device, draw_on_host, uniform
 from vlserve.types import SamplingParams
 
 SETTINGS = [

@@ -9,7 +9,7 @@ from msgspec import structs
 from tests.support import scenarios
 from tests.support.engines import Driver, PromptMaker, load, mixed_requests, tiny_checkpoint
 from tests.support.gpu import NARROW_DTYPES, ON_GPU, gpu_runner
-from vlserve.engine import runner as plain
+from vlserve.engine.runner import model_runner as plain
 from vlserve.messages import Abort, Chunk, Step, Stepped, Submit
 from vlserve.types import SamplingParams
 

@@ -11,14 +11,14 @@ from msgspec import structs
 from tests.support.engines import Driver, mixed_requests, tiny_checkpoint
 from tests.support.gpu import OpaqueAttention, PretendedCard, gpu_runner
 from vlserve.config import GIB, MIB, Settings
-from vlserve.engine import gpu_runner as module
-from vlserve.engine import rehearsal
 from vlserve.engine.diagnosis import check_graphs
-from vlserve.engine.graphs import DecodeGraphs, buckets
-from vlserve.engine.random_weights import RandomWeights
+from vlserve.engine.runner import gpu_runner as module
+from vlserve.engine.runner import profile_run
+from vlserve.engine.runner.graphs import DecodeGraphs, buckets
 from vlserve.errors import UsageError
 from vlserve.kernels.selfcheck import Mismatch, Shapes
 from vlserve.models import build_model
+from vlserve.models.random_weights import RandomWeights
 
 LLAMA = "llama"
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 4
@@ -71,14 +71,14 @@ def test_running_out_of_memory_in_the_rehearsal_is_the_same_refusal(monkeypatch)
 
 
 def test_an_image_that_does_not_fit_lowers_the_limit(monkeypatch):
-    encode = rehearsal.encode_largest
+    encode = profile_run.encode_largest
 
     def limited(tower, tokens):
         if tokens > 64:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return encode(tower, tokens)
 
-    monkeypatch.setattr(rehearsal, "encode_largest", limited)
+    monkeypatch.setattr(profile_run, "encode_largest", limited)
     monkeypatch.setattr(module.memory, "SMALLEST_ENCODER_CACHE", 16)
     capacity = start(PretendedCard(total=16 * GIB), "qwen2_vl", **MEASURED).capacity
     assert capacity.encoder_cache_tokens == 64
@@ -87,8 +87,8 @@ def test_an_image_that_does_not_fit_lowers_the_limit(monkeypatch):
 
 def test_the_reference_rehearses_no_longer_a_context_than_the_card_could_cache(monkeypatch):
     monkeypatch.setattr(OpaqueAttention, "capturable", False)
-    step = mock.Mock(wraps=rehearsal.largest_step)
-    monkeypatch.setattr(rehearsal, "largest_step", step)
+    step = mock.Mock(wraps=profile_run.largest_step)
+    monkeypatch.setattr(profile_run, "largest_step", step)
     monkeypatch.setattr(module, "HEADROOM", 0)
     card = PretendedCard(total=2 * (GIB + 10 * BLOCK_BYTES), working=BLOCK_BYTES)
     capacity = start(card, gpu_memory_utilization=0.5, **MEASURED).capacity

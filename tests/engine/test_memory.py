@@ -5,7 +5,8 @@ import pytest
 
 from tests.support.engines import Driver, load, tiny_checkpoint
 from vlserve.config import GIB, MIB
-from vlserve.engine import memory, runner
+from vlserve.engine.runner import memory
+from vlserve.engine.runner import model_runner as runner
 from vlserve.errors import UsageError
 from vlserve.types import Prompt, SamplingParams
 

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 
 from tests.support.checkpoints import tiny
 from tests.support.engines import Driver, PromptMaker, edited, load, tiny_checkpoint
-from vlserve.engine.grammar import Grammars
-from vlserve.engine.sampler import Row, Sampler, read_samples
+from vlserve.engine.sampling.grammar import Grammars
+from vlserve.engine.sampling.sampler import Row, Sampler, read_samples
 from vlserve.engine.sequence import SequenceState
 from vlserve.types import Prompt, SamplingParams
 

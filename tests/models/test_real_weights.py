@@ -12,7 +12,7 @@ from skimage import data
 from tests.support.engines import Driver, load
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import DEFAULT_MODEL, GIB, Settings
-from vlserve.multimodal.builder import PromptBuilder
+from vlserve.prompt.builder import PromptBuilder
 from vlserve.types import SamplingParams
 
 TOKENS = 12

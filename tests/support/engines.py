@@ -13,8 +13,8 @@ from safetensors.numpy import load_file, save_file
 from tests.support.checkpoints import HIDDEN, tiny
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
-from vlserve.engine import runner
 from vlserve.engine.core import Engine
+from vlserve.engine.runner import model_runner as runner
 from vlserve.messages import Step, Stepped, Submit
 from vlserve.types import Grid, ImageSpan, Pixels, Prompt, SamplingParams
 

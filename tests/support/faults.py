@@ -24,8 +24,8 @@ import time
 from collections import deque
 
 from tests.support import fake_runner
+from vlserve.engine.scheduler.scheduler import Scheduler
 from vlserve.messages import Sample
-from vlserve.scheduling.scheduler import Scheduler
 
 
 def planted():
@@ -114,6 +114,6 @@ def load_fake(settings, checkpoint, tick):
 
 
 def load_real(settings, checkpoint, tick):
-    from vlserve.engine.runner import load
+    from vlserve.engine.runner.model_runner import load
 
     return Faulty(load(settings, checkpoint, tick), checkpoint)

@@ -13,9 +13,10 @@ from torch.utils import _python_dispatch as dispatch
 from torch.utils._pytree import tree_leaves
 
 from vlserve.config import GIB, Settings
-from vlserve.engine import memory, runner
-from vlserve.engine.card import Memory
-from vlserve.engine.gpu_runner import GpuRunner
+from vlserve.engine.runner import memory
+from vlserve.engine.runner import model_runner as runner
+from vlserve.engine.runner.cuda_device import Memory
+from vlserve.engine.runner.gpu_runner import GpuRunner
 from vlserve.kernels import select
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.models import build_model

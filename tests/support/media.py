@@ -15,7 +15,7 @@ from PIL import Image
 from tests.support.checkpoints import tiny
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
-from vlserve.multimodal.builder import PromptBuilder
+from vlserve.prompt.builder import PromptBuilder
 
 RED, GREEN, BLUE, GREY = (220, 30, 30), (30, 200, 30), (30, 30, 220), (128, 128, 128)
 ROOM = {"max_tokens": 4000, "max_span_tokens": 2000}

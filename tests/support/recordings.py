@@ -16,7 +16,7 @@ from vlserve.journal import bodies
 from vlserve.journal.flight import FlightRecorder
 from vlserve.journal.records import Choice, Outcome, Request
 from vlserve.messages import Abort, Step, Stepped, Submit
-from vlserve.runtime.generation import Origin
+from vlserve.supervisor.generation import Origin
 
 CHAT = "/v1/chat/completions"
 

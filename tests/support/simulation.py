@@ -11,8 +11,8 @@ from tests.support.fake_runner import FakeRunner, calm_output
 from vlserve.engine.core import Engine
 from vlserve.errors import ApiError
 from vlserve.messages import Capacity, Fault, Heartbeat, Ping, Sample, Step, Stepped
-from vlserve.runtime.dispatcher import Dispatcher
-from vlserve.runtime.generation import Generation, Origin
+from vlserve.supervisor.dispatcher import Dispatcher
+from vlserve.supervisor.generation import Generation, Origin
 from vlserve.types import Grid, ImageSpan, Pixels, Prompt, SamplingParams
 
 ALPHABET = list(range(12))

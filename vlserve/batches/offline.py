@@ -12,7 +12,6 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
-from vlserve.api.service import Service
 from vlserve.batches.dispatch import Dispatcher
 from vlserve.batches.identity import identify
 from vlserve.batches.output import Output
@@ -21,6 +20,7 @@ from vlserve.batches.results import Result
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
 from vlserve.errors import UsageError
+from vlserve.serving.service import Service
 from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)

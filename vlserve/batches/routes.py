@@ -12,7 +12,6 @@ from litestar.params import FromPath, FromQuery, QueryParameter
 from litestar.response import Stream
 from msgspec import Meta, Struct
 
-from vlserve.api.docs import BODY
 from vlserve.batches import upload
 from vlserve.batches.disk import off_loop
 from vlserve.batches.records import DAY, KEEP_SECONDS, Batch, Endpoint, File, Job, Problems
@@ -20,6 +19,7 @@ from vlserve.batches.store import Store
 from vlserve.batches.worker import Worker
 from vlserve.config import MIB
 from vlserve.errors import invalid
+from vlserve.http.docs import BODY
 
 # Gives the open store and its worker, and turns the disk's errors into the API's.
 Opened = Callable[[], AbstractAsyncContextManager[tuple[Store, Worker]]]

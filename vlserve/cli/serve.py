@@ -52,7 +52,7 @@ def serve(settings: Settings, name: str | None, log_level: str) -> None:
 
 
 async def _serve(settings: Settings) -> int:
-    from vlserve.api import host
+    from vlserve.http import host
 
     listener = host.listen(settings)
     host.warn_if_open(settings)

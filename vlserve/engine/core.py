@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec import structs
 
 from vlserve.engine.interface import Runner
+from vlserve.engine.scheduler.scheduler import Scheduler
 from vlserve.messages import (
     Abort,
     FromEngine,
@@ -18,7 +19,6 @@ from vlserve.messages import (
     Submit,
     ToEngine,
 )
-from vlserve.scheduling.scheduler import Scheduler
 from vlserve.types import Prompt
 
 

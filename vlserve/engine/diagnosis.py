@@ -12,15 +12,15 @@ from msgspec import structs
 
 from vlserve import __version__
 from vlserve.config import Settings
-from vlserve.engine.card import Card
-from vlserve.engine.graphs import DecodeGraphs
-from vlserve.engine.memory import size
-from vlserve.engine.random_weights import RandomWeights
+from vlserve.engine.runner.cuda_device import CudaDevice
+from vlserve.engine.runner.graphs import DecodeGraphs
+from vlserve.engine.runner.memory import size
 from vlserve.errors import UsageError
 from vlserve.kernels import cpu, select
 from vlserve.kernels.reference import Kernels
 from vlserve.kernels.selfcheck import Check, Inputs, Shapes, checks, summarize
 from vlserve.models.decoder import Decoder
+from vlserve.models.random_weights import RandomWeights
 from vlserve.resources import available_memory, usable_cores
 from vlserve.spec import TextSpec
 
@@ -131,7 +131,7 @@ def compile_checks(architecture: str, shapes: Shapes) -> Iterator[Row]:
     return _rows(f"triton-{architecture}", variants, shapes, build)
 
 
-def check_graphs(kernels: Kernels, shapes: Shapes, card: Card) -> float:
+def check_graphs(kernels: Kernels, shapes: Shapes, card: CudaDevice) -> float:
     """Start-up's check of graph replay, on a small random decoder with these heads."""
     spec = TextSpec(
         vocab_size=256,
@@ -173,7 +173,7 @@ def _gpu_rows(
         return
 
     def replay(kernels: Kernels) -> str:
-        return _error(check_graphs(kernels, shapes, Card(device)))
+        return _error(check_graphs(kernels, shapes, CudaDevice(device)))
 
     yield _row(f"{name}/graph_replay", {v.label: partial(replay, v.kernels) for v in variants})
 

@@ -15,8 +15,8 @@ from vlserve.journal.bundle import write_bundle
 from vlserve.journal.manifest import server_manifest
 from vlserve.journal.snapshot import Snapshot, Tracked, TrackedStep, origin_size
 from vlserve.messages import Capacity, Fault, Step, Stepped, Submit
-from vlserve.runtime.generation import Origin
 from vlserve.spec import Checkpoint
+from vlserve.supervisor.generation import Origin
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ WRITE_SECONDS = 20.0
 
 
 class FlightRecorder:
-    """Implements `vlserve.runtime.recorder.Recorder`."""
+    """Implements `vlserve.supervisor.recorder.Recorder`."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self._settings = settings

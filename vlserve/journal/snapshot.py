@@ -13,8 +13,8 @@ from vlserve.journal import bodies
 from vlserve.journal import bundle as stored
 from vlserve.journal.records import Choice, Manifest, Outcome, Request
 from vlserve.messages import Capacity, Fault, Step, Submit
-from vlserve.runtime import canary
-from vlserve.runtime.generation import Origin
+from vlserve.supervisor import canary
+from vlserve.supervisor.generation import Origin
 
 # Older steps are left out to stay within this. The failing step's sequences are always kept.
 MAX_BUNDLE_BYTES = 512 * MIB

@@ -1,1 +1,1 @@
-"""From a request's text and bytes to a validated `Prompt`."""
+"""From a file's bytes to pixels on a grid."""

@@ -15,12 +15,12 @@ from vlserve.errors import ApiError, UsageError, invalid
 from vlserve.multimodal import jobs, limits, sources
 from vlserve.multimodal.allowance import Allowance, TooLarge, Total
 from vlserve.multimodal.cache import Cache
-from vlserve.multimodal.conversation import Attachment
 from vlserve.multimodal.fetch import Fetcher
 from vlserve.multimodal.formats import image_format
 from vlserve.multimodal.jobs import BadMedia, Header
 from vlserve.multimodal.layout import Layout
 from vlserve.multimodal.pool import Pool
+from vlserve.prompt.conversation import Attachment
 from vlserve.resources import usable_cores
 from vlserve.types import Pixels
 

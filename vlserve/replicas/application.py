@@ -8,9 +8,9 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
-from vlserve.api.exchange import App
 from vlserve.config import Settings
 from vlserve.errors import UsageError
+from vlserve.http.exchange import App
 from vlserve.logs import setup_logging
 from vlserve.replicas.affinity import HintedRouter
 from vlserve.replicas.ingress import Ingress

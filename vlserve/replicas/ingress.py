@@ -6,9 +6,9 @@ import contextlib
 from ray.serve.handle import DeploymentHandle
 
 from vlserve import playground
-from vlserve.api.app import create_app
 from vlserve.batches import Batches
 from vlserve.config import Settings
+from vlserve.http.app import create_app
 from vlserve.replicas.pool import Pool
 
 

@@ -12,13 +12,13 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from vlserve.api.backend import Emit
-from vlserve.api.body import Body, BodyReader, parse
-from vlserve.api.schema import Json
 from vlserve.config import Settings
 from vlserve.errors import ApiError
+from vlserve.protocols.openai.schema import Json
 from vlserve.replicas.affinity import Homes, avoid, conversation_key, prefer
 from vlserve.replicas.replica import Piece, Report
+from vlserve.serving.backend import Emit
+from vlserve.serving.body import Body, BodyReader, parse
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ import ray
 from msgspec import structs
 from ray import serve
 
-from vlserve.api.schema import Json
-from vlserve.api.service import Service
 from vlserve.config import Settings
 from vlserve.errors import ApiError
 from vlserve.logs import setup_logging
+from vlserve.protocols.openai.schema import Json
+from vlserve.serving.service import Service
 from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,80 @@
+from collections import Counter
+
+import pytest
+
+from tests.support.simulation import simulate
+from vlserve.engine.scheduler import sequence
+from vlserve.engine.scheduler.blocks import BlockPool
+from vlserve.engine.scheduler.cache_manager import CacheManager
+from vlserve.engine.scheduler.scheduler import Scheduler
+from vlserve.supervisor import dispatcher
+
+
+def test_every_request_ends_once_with_the_right_tokens():
+    totals = sum(map(simulate, range(300)), Counter())
+    for event in ("restarts", "convictions", "preemptions", "prefix hits", "out of memory"):
+        assert totals[event] > 100, f"the seeds hardly exercise {event}"
+
+
+def test_a_lone_request_is_not_blamed_for_arrivals_that_break_the_engine_during_its_steps():
+    simulate(5806)
+
+
+def test_a_suspect_is_not_starved_by_a_batch_line_that_holds_the_encoder():
+    simulate(69056)
+
+
+def keys_ignore_images(monkeypatch):
+    monkeypatch.setattr(sequence, "repr", lambda value: "", raising=False)
+
+
+def blocks_are_published_before_their_step_succeeds(monkeypatch):
+    run = Scheduler._run
+
+    def run_and_publish(self, seq, stop, draft):
+        start, computed = seq.planned, seq.computed
+        run(self, seq, stop, draft)
+        self.cache.publish(seq, start, min(stop, len(seq.tokens)))
+        seq.computed = computed
+
+    monkeypatch.setattr(Scheduler, "_run", run_and_publish)
+
+
+def preemption_leaks_a_block(monkeypatch):
+    preempt = CacheManager._preempt_last
+
+    def leak(self):
+        self.pool.share(self.running[-1].blocks[:1])
+        preempt(self)
+
+    monkeypatch.setattr(CacheManager, "_preempt_last", leak)
+
+
+def a_cache_hit_takes_no_ownership(monkeypatch):
+    monkeypatch.setattr(BlockPool, "share", lambda self, blocks: None)
+
+
+def a_restart_repeats_the_last_token(monkeypatch):
+    submit = dispatcher.Submit
+    monkeypatch.setattr(
+        dispatcher,
+        "Submit",
+        lambda seq, prompt, params, output, *rest: submit(seq, prompt, params, output[:-1], *rest),
+    )
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        keys_ignore_images,
+        blocks_are_published_before_their_step_succeeds,
+        preemption_leaks_a_block,
+        a_cache_hit_takes_no_ownership,
+        a_restart_repeats_the_last_token,
+    ],
+)
+def test_the_simulation_finds_a_planted_bug(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError):
+        for seed in range(300):
+            simulate(seed)

@@ -1,1 +1,0 @@
-"""The HTTP front end: routes, wire schemas and the request service."""

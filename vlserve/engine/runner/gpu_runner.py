@@ -1,0 +1,229 @@
+"""The runner for a GPU: it queues a step and returns, and sizes its memory by measurement.
+
+The host waits once for each step, when it reads the samples. By then the next step is queued, with
+its input tokens copied on the device from this one's draws.
+"""
+
+import dataclasses
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from vlserve.config import GIB, MIB, Settings
+from vlserve.engine.runner import memory, profile_run
+from vlserve.engine.runner.cuda_device import CudaDevice, Memory
+from vlserve.engine.runner.graphs import DecodeGraphs
+from vlserve.engine.runner.inputs import Inputs
+from vlserve.engine.runner.memory import CacheBudget, Limits, size
+from vlserve.engine.runner.model_runner import Launched, ModelRunner, out_of_memory
+from vlserve.engine.sampling.sampler import Drawn
+from vlserve.errors import UsageError
+from vlserve.kernels.gpu.base import GpuKernels
+from vlserve.kernels.selfcheck import summarize
+from vlserve.messages import Chunk, Sample, Step
+from vlserve.models import Model
+from vlserve.models.decoder import Output
+from vlserve.models.tower import Tower
+from vlserve.spec import Checkpoint
+
+log = logging.getLogger(__name__)
+
+# Cards this large are also fast enough for long steps.
+LARGE_CARD = 70 * GIB
+# For the allocator's rounding, and for library code that is loaded on first use.
+HEADROOM = 256 * MIB
+
+
+class InFlight(NamedTuple):
+    results: Launched  # in host memory, and not to be read before `wait`
+    tokens: Tensor | None  # the draws, on the device
+    wait: Callable[[], None]
+
+
+class GpuRunner(ModelRunner):
+    lookahead = True
+
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        model: Model,
+        card: CudaDevice | None = None,
+    ) -> None:
+        kernels = model.decoder.kernels
+        self.card = card or CudaDevice(kernels.device)
+        self.graphs: DecodeGraphs | None = None
+        self._in_flight: deque[InFlight] = deque()
+        self._chunks: Sequence[Chunk] = ()  # of the step being launched
+        self._capturable = isinstance(kernels, GpuKernels) and kernels.capturable
+        self._eager = settings.enforce_eager or not self._capturable
+        super().__init__(settings, checkpoint, model)
+        self._capture(self.capacity.max_num_seqs, self.capacity.max_model_len, verify=True)
+        details = self.capacity.details | {"decode": "graphs" if self.graphs else "eager"}
+        self.capacity = structs.replace(self.capacity, details=details)
+
+    def decode(self, chunks: Sequence[Chunk]) -> Launched:
+        self._chunks = chunks
+        return super().decode(chunks)
+
+    def forward(self, inputs: Inputs) -> Output:
+        if self.graphs is not None and self.graphs.covers(inputs):
+            output = self.graphs.replay(inputs, self.token_ids(inputs))
+        else:
+            output = super().forward(inputs)
+        # A grammar or a penalty needs the last token on the host. Waiting for it only now, with
+        # the decoder's work queued, keeps the device busy while the sampler is prepared.
+        if any(chunk.sample and self.sequences[chunk.seq].needs_history for chunk in self._chunks):
+            while self._in_flight:
+                self._finish()
+        return output
+
+    def token_ids(self, inputs: Inputs) -> Tensor:
+        token_ids = super().token_ids(inputs)
+        unknown = [
+            (chunk.seq, end - 1)
+            for chunk, end in zip(self._chunks, inputs.batch.query_starts[1:].tolist(), strict=True)
+            if chunk.start + chunk.count > len(self.sequences[chunk.seq].tokens)
+        ]
+        if not unknown:
+            return token_ids
+        previous, drawn, _ = self._in_flight[-1]
+        assert drawn is not None
+        rows = {row.seq: number for number, row in enumerate(previous.rows)}
+        pairs = np.array([(rows[seq], place) for seq, place in unknown], np.int64)
+        sources, places = self.kernels.upload(pairs.T)
+        return token_ids.index_copy_(0, places, drawn.index_select(0, sources))
+
+    def settle(self, launched: Launched) -> None:
+        """Queue the copies now: the next step overwrites a graph's outputs."""
+        download, sums, drawn = self.card.download, launched.sums, launched.drawn
+        results = dataclasses.replace(
+            launched,
+            sums=None if sums is None else download(sums),
+            drawn=None if drawn is None else Drawn(*map(download, drawn)),
+        )
+        tokens = None if drawn is None else drawn.tokens
+        self._in_flight.append(InFlight(results, tokens, self.card.fence()))
+
+    def collect(self) -> list[Sample]:
+        if not self.results:
+            self._finish()
+        return super().collect()
+
+    def _finish(self) -> None:
+        oldest = self._in_flight.popleft()
+        oldest.wait()
+        super().settle(oldest.results)
+
+    def limits(self) -> Limits:
+        self.card.release()
+        loaded = self.card.memory()
+        tokens = 8192 if loaded.total >= LARGE_CARD else 2048
+        tower, cached, budget = self.model.tower, memory.ENCODER_CACHE_TOKENS, 1
+        if tower is not None:
+            # The watchdog hears nothing while the host waits, and on a slow card one layer of the
+            # largest image takes seconds.
+            budget = tokens // 2 * len(tower.blocks)
+            # The largest image may take half of what the weights leave.
+            limit = (self._allowance(loaded) + loaded.held) // 2
+            while cached > memory.SMALLEST_ENCODER_CACHE and not self._fits(tower, cached, limit):
+                cached //= 2
+            if cached < memory.ENCODER_CACHE_TOKENS and not tower.spec.tile_size:
+                log.info("Memory limits an image or a video to %d tokens", cached)
+        return memory.step_limits(self.settings, self.model, tokens, budget, cached)
+
+    def cache_budget(self, limits: Limits) -> CacheBudget:
+        settings, card = self.settings, self.card
+        card.release()
+        loaded = card.memory()
+        try:
+            with out_of_memory():
+                working = self._rehearse(limits, loaded)
+        except MemoryError:
+            raise self._too_large(limits, loaded, "more than is left") from None
+        self.graphs = None
+        card.release()
+        spare = self._allowance(loaded) - loaded.held - working - HEADROOM
+        if spare < settings.block_size * self.decoder.token_bytes:
+            raise self._too_large(limits, loaded, size(working + HEADROOM))
+        log.info(
+            "GPU memory: %s for the weights, %s for the largest step, up to %s for the KV cache",
+            *map(size, (loaded.held, working + HEADROOM, spare)),
+        )
+        return CacheBudget(spare, spare)
+
+    def _allowance(self, loaded: Memory) -> int:
+        """What this engine may hold. A cache size that was asked for overrides the fraction."""
+        if self.settings.kv_cache_memory_bytes:
+            return loaded.reachable
+        return min(int(self.settings.gpu_memory_utilization * loaded.total), loaded.reachable)
+
+    def _fits(self, tower: Tower, cached: int, limit: int) -> bool:
+        self.card.release()
+        try:
+            with out_of_memory():
+                self._hold_images(tower, cached)
+        except MemoryError:
+            return False
+        return self.card.memory().peak <= limit
+
+    def _hold_images(self, tower: Tower, cached: int) -> object:
+        """A full embedding cache, and the largest image with its activations."""
+        kernels = self.kernels
+        shape = (1 + self.decoder.deepstack_levels, cached, self.decoder.spec.hidden_size)
+        full = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
+        return full, profile_run.encode_largest(tower, memory.longest_span(tower, cached))
+
+    def _rehearse(self, limits: Limits, loaded: Memory) -> int:
+        """Run the largest work, which also compiles every kernel. Gives its memory in bytes."""
+        settings, tower = self.settings, self.model.tower
+        # No context outgrows the cache, and the model's own may be too long even to rehearse.
+        room = settings.kv_cache_memory_bytes or self._allowance(loaded) - loaded.held
+        context = settings.max_model_len or self.decoder.spec.max_positions
+        context = min(context, max(settings.block_size, room // self.decoder.token_bytes))
+        self.decoder.allocate(1, settings.block_size)
+        self._capture(limits.max_num_seqs, context, verify=False)
+        images = tower and self._hold_images(tower, limits.encoder_cache_tokens)
+        # Only the reference's attention takes memory that grows with the context.
+        work = profile_run.largest_step(
+            limits, settings.block_size, 0 if self._capturable else context
+        )
+        for chunk, prompt, params in work:
+            self.add(chunk.seq, prompt, params, ())
+        self.launch(Step(0, chunks=tuple(chunk for chunk, _, _ in work)))
+        self.collect()
+        self.sequences.clear()
+        after = self.card.memory()
+        del images
+        # Kernels' code and the graphs themselves take memory that torch does not count.
+        return after.peak - loaded.held + max(0, loaded.reachable - after.reachable)
+
+    def _capture(self, seqs: int, context: int, verify: bool) -> None:
+        """Graphs are bound to a cache: they are made once to be measured, and once to be used."""
+        if self._eager:
+            return
+        try:
+            self.graphs = DecodeGraphs(self.decoder, self.card, seqs, context)
+            if verify:
+                self.graphs.verify()
+        except Exception as error:  # Running out of memory too: eager steps need less.
+            log.warning("RUNNING WITHOUT CUDA GRAPHS, which failed: %s", summarize(error))
+            self.graphs, self._eager = None, True
+        if self._eager:
+            self.card.release()
+
+    def _too_large(self, limits: Limits, loaded: Memory, working: str) -> UsageError:
+        return UsageError(
+            f"not enough GPU memory: the card has {size(loaded.total)}, of which this server may "
+            f"use {size(self._allowance(loaded))}; the weights take {size(loaded.held)} and the "
+            f"largest step {working}, which leaves none for the KV cache; raise "
+            f"--gpu-memory-utilization ({self.settings.gpu_memory_utilization}), lower "
+            f"--max-num-seqs ({limits.max_num_seqs}) or --max-num-batched-tokens "
+            f"({limits.max_num_batched_tokens}), or use a smaller model"
+        )

@@ -1,0 +1,109 @@
+"""What stands before every route: the request's id, its origin and its key."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+import uuid
+from collections.abc import Awaitable
+
+from vlserve.config import Settings
+from vlserve.errors import ApiError
+from vlserve.http.exchange import App, Message, Receive, Scope, Send, send_json
+
+MAX_ID_LENGTH = 128
+
+_PUBLIC = re.compile(r"/|/health/?|/live/?|/playground/[\w-]+\.\w+")
+_NOT_IN_AN_ID = re.compile(rb"[^A-Za-z0-9._:=+@-]")
+
+Headers = dict[bytes, bytes]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+class Guard:
+    def __init__(self, app: App, settings: Settings) -> None:
+        self._app = app
+        self._key = _digest(settings.api_key.encode()) if settings.api_key else None
+        self._origins = {origin.encode() for origin in settings.allowed_origins}
+        # Nothing but its address protects such a server, and a page's author can point any name of
+        # their own at that address.
+        self._local_names_only = self._key is None and is_loopback(settings.host)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers: Headers = dict(scope["headers"])
+        request_id = _request_id(headers)
+        scope.setdefault("state", {})["request_id"] = request_id.decode()
+        added = [(b"x-request-id", request_id)]
+
+        def send_with_headers(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *added]
+            return send(message)
+
+        origin = headers.get(b"origin")
+        if origin is not None and self._origins & {origin.lower(), b"*"}:
+            added += _cors_headers(origin, headers)
+            if scope["method"] == "OPTIONS":  # a preflight carries no key
+                return await send_json(send_with_headers, 200, {}, {})
+        elif origin is not None and not self._is_own(origin, headers):
+            message = "Pages of this origin may not call the server. See --allowed-origins."
+            return await _refuse(send_with_headers, ApiError(403, "origin_not_allowed", message))
+        if not (self._has_key(headers) or _PUBLIC.fullmatch(scope["path"])):
+            message = "Send this server's API key in the header `Authorization: Bearer KEY`."
+            return await _refuse(send_with_headers, ApiError(401, "invalid_api_key", message))
+        await self._app(scope, receive, send_with_headers)
+
+    def _is_own(self, origin: bytes, headers: Headers) -> bool:
+        authority = origin.partition(b"://")[2].lower()
+        host = re.sub(r":\d+$", "", authority.decode("latin-1"))
+        if self._local_names_only and not is_loopback(host):
+            return False
+        # A proxy may have rewritten Host, but only a browser sets Sec-Fetch-Site.
+        same_host = authority == headers.get(b"host", b"?").lower()
+        return same_host or headers.get(b"sec-fetch-site") == b"same-origin"
+
+    def _has_key(self, headers: Headers) -> bool:
+        if self._key is None:
+            return True
+        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+        # Digests have one length, so the time taken tells nothing of the key's.
+        matches = hmac.compare_digest(_digest(given.strip()), self._key)
+        return matches and scheme.lower() == b"bearer"
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+def _request_id(headers: Headers) -> bytes:
+    """A label for logs and records. Nothing is looked up by it, so clients may repeat one."""
+    given = headers.get(b"x-request-id", b"").strip()[:MAX_ID_LENGTH]
+    return _NOT_IN_AN_ID.sub(b"_", given) or f"req_{uuid.uuid4().hex}".encode()
+
+
+def _cors_headers(origin: bytes, headers: Headers) -> list[tuple[bytes, bytes]]:
+    added = [
+        (b"access-control-allow-origin", origin),
+        (b"access-control-expose-headers", b"x-request-id, retry-after, x-should-retry"),
+        (b"vary", b"origin"),
+    ]
+    if b"access-control-request-method" in headers:
+        added += [
+            (b"access-control-allow-methods", b"GET, POST, DELETE"),
+            (b"access-control-allow-headers", headers.get(b"access-control-request-headers", b"*")),
+            (b"access-control-max-age", b"600"),
+        ]
+    return added
+
+
+async def _refuse(send: Send, error: ApiError) -> None:
+    challenge = {"www-authenticate": "Bearer"} if error.status == 401 else {}
+    await send_json(send, error.status, error.body(), challenge)

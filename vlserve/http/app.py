@@ -1,0 +1,130 @@
+"""The routes."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from litestar import Litestar, Request, Response, get, post, route
+from litestar.exceptions import HTTPException, InternalServerException
+from litestar.handlers import HTTPRouteHandler
+from litestar.params import FromPath
+from litestar.types import ASGIApp, ControllerRouterHandler
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from vlserve.errors import ApiError, invalid
+from vlserve.http import docs
+from vlserve.http.access import Guard
+from vlserve.http.exchange import App, exchange
+from vlserve.protocols.openai import schema
+from vlserve.protocols.openai.schema import Json
+from vlserve.serving.backend import Backend
+from vlserve.serving.prepare import check_model
+from vlserve.serving.service import internal_error
+
+log = logging.getLogger(__name__)
+
+_WRONG_BASE = ("/v1/v1/", "/chat/", "/completions", "/models", "/files", "/batches")
+_CODES = {404: "not_found", 405: "method_not_allowed", 413: "request_too_large"}
+
+
+def create_app(
+    backend: Backend,
+    extra_routes: Sequence[ControllerRouterHandler] = (),
+) -> App:
+    routes = [
+        _to_model(backend, schema.CHAT, "Answer a conversation", schema.ChatRequest),
+        _to_model(backend, schema.COMPLETIONS, "Continue a text", schema.CompletionRequest),
+        _to_model(backend, schema.TOKENIZE, "Count tokens and image grids", schema.ChatRequest),
+        *_model_routes(backend),
+        *_operator_routes(backend),
+        *extra_routes,
+    ]
+    app = Litestar(
+        [*routes, *docs.routes(routes)],
+        exception_handlers={Exception: _error_response},
+        logging_config=None,
+        openapi_config=None,
+        request_max_body_size=backend.settings.max_request_bytes,
+    )
+    return Guard(cast(App, app), backend.settings)
+
+
+def _to_model(backend: Backend, path: str, summary: str, body: type) -> HTTPRouteHandler:
+    @post(path, status_code=200, summary=summary, tags=["Model"], opt={docs.BODY: body})
+    async def answer() -> ASGIApp:
+        return cast(ASGIApp, functools.partial(exchange, backend, path))
+
+    return answer
+
+
+def _model_routes(backend: Backend) -> list[HTTPRouteHandler]:
+    @get("/v1/models", summary="List the served model", tags=["Model"])
+    async def models() -> Json:
+        return {"object": "list", "data": [await backend.model_card()]}
+
+    @get("/v1/models/{name:path}", summary="Describe the served model", tags=["Model"])
+    async def model(name: FromPath[str]) -> Json:
+        # The router keeps one leading slash, whether the name has one or not.
+        if name.strip("/") != backend.model_name.strip("/"):
+            check_model(backend.settings, name.lstrip("/"))
+        return await backend.model_card()
+
+    return [models, model]
+
+
+def _operator_routes(backend: Backend) -> list[HTTPRouteHandler]:
+    def probe(path: str, summary: str, passes: Callable[[str], bool]) -> HTTPRouteHandler:
+        @route(path, http_method=["GET", "HEAD"], summary=summary, tags=["Operations"])
+        async def answer() -> Response[Json]:
+            health = await backend.health()
+            if passes(health["status"]):
+                return Response(health)
+            return Response(health, status_code=503, headers={"retry-after": "1"})
+
+        return answer
+
+    @get("/metrics", summary="Prometheus metrics", tags=["Operations"])
+    async def metrics() -> Response[bytes]:
+        return Response(
+            await backend.render_metrics(), headers={"content-type": CONTENT_TYPE_LATEST}
+        )
+
+    return [
+        probe("/health", "200 only while requests can be served", lambda status: status == "ok"),
+        probe("/live", "200 unless the server has given up", lambda status: status != "failed"),
+        metrics,
+    ]
+
+
+def _error_response(request: Request[Any, Any, Any], cause: Exception) -> Response[Json]:
+    headers: dict[str, str] = {}
+    if isinstance(cause, ApiError):
+        error = cause
+    elif isinstance(cause, HTTPException) and cause.status_code < 500:
+        error, headers = _translate(request, cause), dict(cause.headers or {})
+    else:
+        if not (isinstance(cause, InternalServerException) and "disconnected" in cause.detail):
+            request_id = request.scope["state"]["request_id"]
+            log.error("Request %s met a bug in the server.", request_id, exc_info=cause)
+        error = internal_error()
+    return Response(error.body(), status_code=error.status, headers=headers | error.headers())
+
+
+def _translate(request: Request[Any, Any, Any], cause: HTTPException) -> ApiError:
+    """Litestar's own refusals."""
+    status = cause.status_code
+    if status == 400 and isinstance(cause.extra, list) and cause.extra:
+        problem = cause.extra[0]
+        return invalid(f"Invalid {problem.get('key')}: {problem['message']}.", problem.get("key"))
+    message = cause.detail
+    if status in (404, 405):
+        path = request.scope["path"][:200]
+        advice = "See /docs"
+        if status == 404 and path.startswith(_WRONG_BASE):
+            advice = "A client's base URL must end in /v1, once"
+        message = f"There is no route {request.method} {path}. {advice}."
+    elif status == 413:
+        limit = request.route_handler.resolve_request_max_body_size()
+        message = f"The request body is over {limit} bytes, the limit."
+    return ApiError(status, _CODES.get(status, "invalid_value"), message)

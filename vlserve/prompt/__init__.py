@@ -1,0 +1,1 @@
+"""From a conversation or a text to a validated `Prompt`."""

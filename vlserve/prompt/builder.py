@@ -1,0 +1,299 @@
+"""From a client's messages or prompt to a `Prompt`.
+
+The steps go from cheap to dear, and each may refuse the request: its shape, its text, the files,
+their headers, and only then their pixels.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vlserve.checkpoint.files import read_json
+from vlserve.config import Settings
+from vlserve.errors import ApiError, UsageError, invalid
+from vlserve.multimodal import limits
+from vlserve.multimodal.allowance import Allowance
+from vlserve.multimodal.idefics3 import Idefics3Geometry
+from vlserve.multimodal.jobs import Header
+from vlserve.multimodal.layout import Budget, Geometry, Layout
+from vlserve.multimodal.loader import File, Loader, Spans, blame, each
+from vlserve.multimodal.options import parse_options
+from vlserve.multimodal.qwen import QwenGeometry
+from vlserve.prompt.chat import ChatRenderer
+from vlserve.prompt.conversation import Attachment, Kind, attachments, parse_messages
+from vlserve.prompt.length import encode_within, measure, refuse_long, too_long
+from vlserve.prompt.template import find_templates
+from vlserve.prompt.tokenizer import SLOT_ID, Tokenizer, well_formed
+from vlserve.spec import Checkpoint, Family
+from vlserve.types import Grid, ImageSpan, Prompt
+
+GEOMETRIES: dict[Family, Callable[[Checkpoint, dict[str, Any]], Geometry]] = {
+    "idefics3": Idefics3Geometry,
+    "qwen2_vl": QwenGeometry,
+    "qwen2_5_vl": QwenGeometry,
+    "qwen3_vl": QwenGeometry,
+}
+
+_SHORT = 2000  # characters of text that are quicker to handle here than in a thread
+_VIDEO_CONTEXT = 128_000  # qwen-vl-utils gives video nine tenths of at most this
+
+
+class Media(Struct, frozen=True, kw_only=True):
+    """One image or video of a prompt. For a list of frames, `url` and `data` are the first's."""
+
+    param: str
+    kind: Kind
+    url: str
+    data: bytes
+    width: int
+    height: int
+    tokens: int  # of all its spans
+    spans: int
+    grid: Grid  # of each span
+    rows: int  # of tiles; 0 when it is not tiled
+    cols: int
+
+
+class Built(Struct, frozen=True):
+    prompt: Prompt
+    media: list[Media] = []
+
+
+class PromptBuilder:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        on_fault: Callable[[str], object] | None = None,
+    ) -> None:
+        """`on_fault` is told the kind of each fault of an image worker."""
+        folder = Path(checkpoint.folder)
+        self.tokenizer = Tokenizer(checkpoint)
+        self._vocab_size = checkpoint.text.vocab_size
+        self._geometry = None
+        self._placeholders: dict[Kind, str] = {}
+        self._fillers: dict[Kind, int] = {}
+        if checkpoint.vision is not None:
+            geometry = GEOMETRIES[checkpoint.family](checkpoint, _processor_config(folder))
+            self._geometry, self._placeholders = geometry, geometry.placeholders
+            self._fillers = {kind: self._id(token) for kind, token in geometry.fillers.items()}
+        self._renderers = {
+            name: ChatRenderer(source, self.tokenizer, self._placeholders)
+            for name, source in find_templates(folder, settings.chat_template).items()
+            if name in ("default", "tool_use")
+        }
+        abilities = [renderer.abilities for renderer in self._renderers.values()]
+        if settings.chat_template and not any(can.string or can.parts for can in abilities):
+            raise UsageError("--chat-template: the template does not write out a user's message")
+        self._limits = _per_prompt(settings.limit_mm_per_prompt)
+        try:
+            self._options = parse_options(settings.mm_processor_kwargs, "--mm-processor-kwargs")
+        except ApiError as error:
+            raise UsageError(error.message) from None
+        self.loader = Loader(settings, on_fault or (lambda kind: None))
+
+    @property
+    def supports_tools(self) -> bool:
+        """Whether the template itself lists tools. If not, they go into the system message."""
+        return any(renderer.abilities.tools for renderer in self._renderers.values())
+
+    async def start(self) -> None:
+        if self._geometry is not None:
+            self.loader.pool.warm()
+
+    async def close(self) -> None:
+        await self.loader.pool.close()
+
+    async def text(
+        self, prompt: str | list[int], *, max_tokens: int, add_special_tokens: bool = True
+    ) -> Built:
+        """A plain completion's prompt. It has no template, so control tokens in it are meant."""
+        if isinstance(prompt, str):
+            refuse_long(prompt, max_tokens, "prompt")
+
+            def encode() -> list[int]:
+                return encode_within(
+                    self.tokenizer, well_formed(prompt), max_tokens, "prompt", add_special_tokens
+                )
+
+            ids = encode() if len(prompt) < _SHORT else await asyncio.to_thread(encode)
+        else:
+            ids = prompt
+            if len(ids) > max_tokens:
+                raise too_long(f"{len(ids):,}", max_tokens, "prompt")
+        if not all(type(i) is int and 0 <= i < self._vocab_size for i in ids):
+            raise invalid(f"token ids must be from 0 to {self._vocab_size - 1}", "prompt")
+        if not ids:
+            raise invalid("the prompt is empty", "prompt")
+        return Built(Prompt(tuple(ids)))
+
+    async def chat(
+        self,
+        messages: Any,
+        *,
+        max_tokens: int,
+        max_span_tokens: int,
+        tools: list[Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_kwargs: dict[str, Any] | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
+        files: dict[str, bytes] | None = None,
+        background: bool = False,
+    ) -> Built:
+        """`files` gets each file's bytes by URL as they are read, also if the request then fails.
+
+        Work in the `background` leaves a worker free for other requests.
+        """
+        renderer = self._renderers.get("tool_use" if tools else "") or self._renderers.get(
+            "default"
+        )
+        if renderer is None:
+            raise invalid(
+                "this model has no chat template: use /v1/completions, or serve it with "
+                "--chat-template",
+                "messages",
+            )
+        options = parse_options(processor_kwargs or {}, "mm_processor_kwargs").over(self._options)
+        extras = [tools, template_kwargs]
+
+        def render() -> tuple[list[Attachment], str, list[int]]:
+            conversation = parse_messages(messages)
+            items = attachments(conversation)
+            self._check_counts(items)
+            refuse_long([conversation, extras], max_tokens, "messages")
+            flags = add_generation_prompt, continue_final_message
+            text = renderer.render(conversation, tools, *flags, template_kwargs or {})
+            return items, text, encode_within(self.tokenizer, text, max_tokens, "messages")
+
+        short = measure([messages, extras], _SHORT) <= _SHORT
+        items, text, ids = render() if short else await asyncio.to_thread(render)
+        if not ids:
+            raise invalid("the chat template made an empty prompt", "messages")
+        if not items:
+            return Built(Prompt(tuple(ids)))
+        items = [replace(item, options=item.options.over(options)) for item in items]
+        videos = sum(item.kind == "video" for item in items)
+        room = min(int(0.9 * min(max_tokens + 1, _VIDEO_CONTEXT)), max_tokens - len(ids))
+        budget = Budget(max_span_tokens, room // max(videos, 1))
+        with self.loader.allowance(background) as allowance:
+            read = await self.loader.read(items, {} if files is None else files, allowance)
+            return await self._with_media(text, items, read, max_tokens, budget, allowance)
+
+    async def _with_media(
+        self,
+        text: str,
+        items: list[Attachment],
+        read: list[list[File]],
+        max_tokens: int,
+        budget: Budget,
+        allowance: Allowance,
+    ) -> Built:
+        loader = self.loader
+        order = range(len(items))
+        headers = await each(lambda i: loader.headers(items[i], read[i], allowance), order)
+        pixels = sum(header.width * header.height for group in headers for header in group)
+        if pixels > limits.REQUEST_PIXELS:
+            message = f"the images have {pixels:,} pixels; the limit is {limits.REQUEST_PIXELS:,}"
+            raise invalid(message, "messages")
+        layouts = [self._layout(items[i], headers[i], budget) for i in order]
+        in_spans = sum(layout.tokens for layout in layouts)
+        if in_spans > max_tokens:
+            raise too_long(f"more than {in_spans:,}", max_tokens, "messages", in_spans)
+
+        text = self._expand(text, items, layouts)
+        encode = self.tokenizer.encode_escaped
+        ids = encode(text) if len(text) < _SHORT else await asyncio.to_thread(encode, text)
+        total = len(ids) + in_spans - sum(layout.spans for layout in layouts)
+        if total > max_tokens:
+            raise too_long(f"{total:,}", max_tokens, "messages", in_spans)
+
+        spans = await each(lambda i: loader.spans(items[i], read[i], layouts[i], allowance), order)
+        media = [_media(items[i], read[i][0].data, headers[i][0], layouts[i]) for i in order]
+        return Built(self._assemble(ids, items, layouts, spans), media)
+
+    def _check_counts(self, items: list[Attachment]) -> None:
+        counts = dict.fromkeys(self._limits, 0)
+        for item in items:
+            if item.kind not in self._placeholders:
+                raise invalid(f"{item.param}: this model takes no {item.kind}s", item.param)
+            counts[item.kind] += 1
+            if counts[item.kind] > (limit := self._limits[item.kind]):
+                raise invalid(
+                    f"the request has more {item.kind}s than the limit of {limit} "
+                    "(--limit-mm-per-prompt)",
+                    item.param,
+                )
+
+    def _layout(self, item: Attachment, headers: list[Header], budget: Budget) -> Layout:
+        assert self._geometry is not None
+        first = headers[0]
+        with blame(item):
+            if item.kind == "image":
+                return self._geometry.image(first, item.options, budget)
+            header = Header(first.width, first.height, len(headers)) if item.listed else first
+            return self._geometry.video(header, item.options, budget)
+
+    def _expand(self, text: str, items: list[Attachment], layouts: list[Layout]) -> str:
+        """Users' text is escaped, so every placeholder in `text` is the template's."""
+        pieces = re.split(f"({'|'.join(map(re.escape, self._placeholders.values()))})", text)
+        if pieces[1::2] != [self._placeholders[item.kind] for item in items]:
+            raise invalid("the chat template does not place each image exactly once", "messages")
+        pieces[1::2] = [layout.text for layout in layouts]
+        return "".join(pieces)
+
+    def _assemble(
+        self, ids: list[int], items: list[Attachment], layouts: list[Layout], decoded: list[Spans]
+    ) -> Prompt:
+        tokens: list[int] = []
+        spans: list[ImageSpan] = []
+        start = 0
+        for item, layout, pieces in zip(items, layouts, decoded, strict=True):
+            grid = layout.grid
+            for digest, _ in pieces:
+                slot = ids.index(SLOT_ID, start)
+                tokens += ids[start:slot]
+                spans.append(ImageSpan(len(tokens), grid.tokens, grid, digest, layout.time_step))
+                tokens += [self._fillers[item.kind]] * grid.tokens
+                start = slot + 1
+        pixels = dict(piece for pieces in decoded for piece in pieces)
+        return Prompt((*tokens, *ids[start:]), tuple(spans), pixels)
+
+    def _id(self, token: str) -> int:
+        if (token_id := self.tokenizer.token_id(token)) is None:
+            raise UsageError(f"the checkpoint's tokenizer has no {token} token")
+        return token_id
+
+
+def _media(item: Attachment, data: bytes, header: Header, layout: Layout) -> Media:
+    return Media(
+        param=item.param,
+        kind=item.kind,
+        url=item.urls[0],
+        data=data,
+        width=header.width,
+        height=header.height,
+        tokens=layout.tokens,
+        spans=layout.spans,
+        grid=layout.grid,
+        rows=layout.rows,
+        cols=layout.cols,
+    )
+
+
+def _processor_config(folder: Path) -> dict[str, Any]:
+    """transformers now saves it inside the processor's config; published folders keep it apart."""
+    nested = read_json(folder / "processor_config.json").get("image_processor")
+    return nested or read_json(folder / "preprocessor_config.json")
+
+
+def _per_prompt(given: dict[str, int]) -> dict[str, int]:
+    for kind, count in given.items():
+        if count < 0 or (count and kind not in limits.PER_PROMPT):
+            raise UsageError('--limit-mm-per-prompt takes counts, as in {"image": 8, "video": 1}')
+    return limits.PER_PROMPT | given

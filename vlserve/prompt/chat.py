@@ -1,0 +1,218 @@
+"""Renders a conversation through a chat template, and sees that the template drops none of it."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from vlserve.errors import ApiError, invalid
+from vlserve.multimodal.options import Options
+from vlserve.prompt.adapt import Abilities, adapt
+from vlserve.prompt.conversation import Attachment, Kind, Message, Text, ToolCall
+from vlserve.prompt.template import compile_template
+from vlserve.prompt.tokenizer import Tokenizer
+
+_MARK = re.compile(r"mark([0-9]{1,6})kram", re.IGNORECASE)
+_END = "\udfff"  # where a continued message stops; escaped text cannot hold it
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+
+
+class ChatRenderer:
+    """Its output is for `Tokenizer.encode_escaped`, with one placeholder per image or video."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, placeholders: dict[Kind, str]) -> None:
+        self._template = compile_template(source)
+        self._tokenizer = tokenizer
+        self._placeholders = placeholders
+        self.abilities = self._probe(source)
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        variables: dict[str, Any],
+    ) -> str:
+        if reserved := next((name for name in _RESERVED if name in variables), None):
+            raise invalid(f"chat_template_kwargs cannot set {reserved}", "chat_template_kwargs")
+        if continue_final_message and (messages[-1].role != "assistant" or messages[-1].calls):
+            raise invalid(
+                "continue_final_message needs a final assistant message with no tool calls",
+                "continue_final_message",
+            )
+        try:
+            tools, variables = self._escape(tools or None), self._escape(variables)
+            messages = [self._escape_message(message) for message in messages]
+        except RecursionError:
+            raise invalid("tools or tool calls are nested too deeply", "messages") from None
+        messages = adapt(messages, tools, self.abilities)
+        variables |= {
+            "tools": tools if self.abilities.tools else None,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        }
+        if lost := self._lost(messages, variables):
+            raise invalid(f"this model's chat template has no place for {lost}", lost)
+        if not continue_final_message:
+            return self._run(messages, variables)
+        text, end, rest = self._run(_mark_end(messages), variables).rpartition(_END)
+        if not end:
+            raise invalid("the chat template cannot continue this message", messages[-1].param)
+        # A template that trims messages never showed the model one that ends in a space.
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._tokenizer.escape(value)
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escape(item) for item in value]
+        return value
+
+    def _escape_message(self, message: Message) -> Message:
+        escape = self._escape
+        if self.abilities.reasoning:
+            message = _split_reasoning(message)
+        return replace(
+            message,
+            parts=tuple(
+                Text(p.param, escape(p.text)) if isinstance(p, Text) else p for p in message.parts
+            ),
+            calls=tuple(
+                ToolCall(c.param, escape(c.id), escape(c.name), escape(c.arguments))
+                for c in message.calls
+            ),
+            name=escape(message.name),
+            call_id=escape(message.call_id),
+            reasoning=escape(message.reasoning),
+        )
+
+    def _run(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        context = {"tools": None, "documents": None, **self._tokenizer.named_tokens, **variables}
+        try:
+            return self._template.render(context, messages=[self._plain(m) for m in messages])
+        except Exception as error:  # a template is a program, and may raise anything
+            reason = json.dumps(self._tokenizer.unescape(str(error))[:300])
+            raise invalid(f"the chat template refused the messages: {reason}", "messages") from None
+
+    def _plain(self, message: Message) -> dict[str, Any]:
+        """The message as templates expect it. They never see a URL."""
+        content: str | list[dict[str, str]]
+        if message.listed:
+            content = [
+                {"type": "text", "text": p.text} if isinstance(p, Text) else {"type": p.kind}
+                for p in message.parts or [Text(message.param, "")]
+            ]
+        else:
+            content = "\n".join(
+                p.text if isinstance(p, Text) else self._placeholders[p.kind] for p in message.parts
+            )
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in message.calls
+        ]
+        fields = {
+            "role": message.role,
+            "content": content,
+            "name": message.name,
+            "tool_calls": calls or None,
+            "tool_call_id": message.call_id,
+            "reasoning_content": message.reasoning,
+        }
+        return {key: value for key, value in fields.items() if value is not None}
+
+    def _lost(self, messages: list[Message], variables: dict[str, Any]) -> str | None:
+        """The first part that the template leaves out or moves, found by rendering marks.
+
+        Images are matched to placeholders by order, so each one's placeholder must follow the mark
+        that is put before it.
+        """
+        marked: list[Text | Attachment | ToolCall] = []
+
+        def mark(item: Text | Attachment | ToolCall) -> str:
+            marked.append(item)
+            return f"mark{len(marked) - 1}kram"
+
+        traced = [_traced(message, mark) for message in messages]
+        pieces = _MARK.split(self._run(traced, variables))
+        found = {int(n): (at, pieces[2 * at + 2]) for at, n in enumerate(pieces[1::2])}
+        previous = -1
+        for number, item in enumerate(marked):
+            if number not in found:
+                return item.param
+            if isinstance(item, Attachment):
+                at, following = found[number]
+                if at < previous or self._placeholders[item.kind] not in following:
+                    return item.param
+                previous = at
+        return None
+
+    def _probe(self, source: str) -> Abilities:
+        def shown(*messages: Message, **variables: Any) -> str:
+            try:
+                return self._run(list(messages), {"add_generation_prompt": True, **variables})
+            except ApiError:
+                return ""
+
+        def say(role: str, text: str = "hello", **fields: Any) -> Message:
+            return Message(param="", role=role, parts=(Text("", text),), **fields)
+
+        word = "xyzzy"
+        as_parts = shown(say("user", word, listed=True))
+        listed = word in as_parts and f"'{word}'" not in as_parts and f'"{word}"' not in as_parts
+        string = word in shown(say("user", word))
+        form: dict[str, Any] = {"listed": listed and not string}
+        user, reply = say("user", **form), say("assistant", **form)
+        call = replace(reply, calls=(ToolCall("", "call00000", word, {}),))
+        result = say("tool", "plugh", call_id="call00000", **form)
+        function = {"name": word, "description": "", "parameters": {"properties": {}}}
+        pictures = [Attachment("", kind, (), False, Options()) for kind in self._placeholders]
+        pictured = shown(Message(param="", role="user", parts=tuple(pictures), listed=True))
+        return Abilities(
+            string=string,
+            parts=listed,
+            media=listed and any(text in pictured for text in self._placeholders.values()),
+            system=word in shown(say("system", word, **form), user),
+            later_system=word in shown(user, reply, say("system", word, **form), user),
+            names=word in shown(replace(user, name=word)),
+            tools=word in shown(user, tools=[{"type": "function", "function": function}]),
+            calls=word in shown(user, call, result),
+            results="plugh" in shown(user, call, result),
+            reasoning="reasoning_content" in source,
+        )
+
+
+def _traced(message: Message, mark: Callable[[Text | Attachment | ToolCall], str]) -> Message:
+    parts: list[Text | Attachment] = []
+    for part in message.parts:
+        if isinstance(part, Attachment):
+            parts += [Text("", mark(part)), part]
+        elif part.text:
+            parts.append(Text("", mark(part)))
+    calls = tuple(replace(call, name=mark(call), arguments={}) for call in message.calls)
+    return replace(message, parts=tuple(parts), calls=calls)
+
+
+def _split_reasoning(message: Message) -> Message:
+    """Does for the template what it would do itself, could it see tags in a client's text."""
+    first = message.parts[0] if message.parts else None
+    if message.role != "assistant" or message.reasoning or not isinstance(first, Text):
+        return message
+    thought, end, answer = first.text.partition("</think>")
+    if not end or not thought.lstrip().startswith("<think>"):
+        return message
+    return replace(
+        message,
+        reasoning=thought.lstrip().removeprefix("<think>").strip("\n"),
+        parts=(Text(first.param, answer.lstrip("\n")), *message.parts[1:]),
+    )
+
+
+def _mark_end(messages: list[Message]) -> list[Message]:
+    parts = list(messages[-1].parts)
+    last = parts.pop() if parts and isinstance(parts[-1], Text) else None
+    text = last.text if isinstance(last, Text) else ""
+    return [*messages[:-1], replace(messages[-1], parts=(*parts, Text("", f"{text}{_END} ")))]

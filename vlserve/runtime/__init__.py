@@ -1,1 +1,0 @@
-"""The front end's hold on the engine process: supervision and recovery."""

@@ -1,0 +1,1 @@
+"""A request's life between its protocol and a backend."""

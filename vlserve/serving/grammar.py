@@ -1,0 +1,224 @@
+"""What a request's answer must look like, as a grammar for llguidance."""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+import signal
+import sys
+from asyncio.subprocess import DEVNULL, PIPE
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from llguidance import regex_to_lark
+
+from vlserve.errors import ApiError, invalid
+from vlserve.prompt.tokenizer import Tokenizer
+from vlserve.protocols.openai.schema import (
+    Function,
+    Generate,
+    Json,
+    ResponseFormat,
+    StructuredOutputs,
+)
+from vlserve.serving import body
+from vlserve.serving.remarks import without_remarks
+from vlserve.serving.tool_calls import CLOSE, OPEN
+
+MAX_GRAMMAR_BYTES = 1 << 20
+# The engine compiles a grammar again, between two steps, so this also bounds that pause.
+COMPILE_SECONDS = 1.0
+WAIT_SECONDS = 30.0  # for a compiler that gets no CPU time
+COMPILERS = 4
+REMEMBERED = 4096
+
+# Between two JSON tokens: a space, or a new line and its indent. A model cannot loop on it.
+_WHITESPACE = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
+_ANY_OBJECT: Json = {"type": "object"}
+_MORE_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties"}
+_MORE_PROPERTIES |= {"$ref", "allOf", "anyOf", "oneOf"}
+
+
+class Grammar(NamedTuple):
+    source: str  # in llguidance's dialect of Lark
+    param: str  # the field to blame for it
+    rule: str | None = None  # what `start` stands for, if the grammar is that one rule
+    spelled_out: str | None = None  # the same without token ids, for a compiler with no tokenizer
+
+
+def _one_rule(rule: str, param: str) -> Grammar:
+    return Grammar(f"start: {rule}\n", param, rule)
+
+
+def _literal(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _json(schema: Json) -> str:
+    return f"%json {_literal({**without_remarks(schema), 'x-guidance': _WHITESPACE})}"
+
+
+async def for_answer(request: Generate) -> Grammar | None:
+    """The grammar of `response_format` or `structured_outputs`."""
+    wanted = request.response_format
+    if wanted is None or wanted.type == "text":
+        outputs = request.structured_outputs
+        return await _structured_outputs(outputs) if outputs else None
+    if request.structured_outputs:
+        raise invalid("Set response_format or structured_outputs, not both.", "structured_outputs")
+    _check_size(_literal(wanted), "response_format")
+    return _one_rule(_json(_response_schema(wanted)), "response_format")
+
+
+def _response_schema(wanted: ResponseFormat) -> Json:
+    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+    if schema is None and wanted.type == "json_schema":
+        param = "response_format.json_schema.schema"
+        raise invalid(f"{param} is required.", param, "missing_required_parameter")
+    return _ANY_OBJECT if schema is None else schema
+
+
+async def _structured_outputs(outputs: StructuredOutputs) -> Grammar:
+    kinds = outputs.__struct_fields__
+    given = [kind for kind in kinds if getattr(outputs, kind) not in (None, False)]
+    if len(given) != 1:
+        message = f"structured_outputs takes exactly one of {', '.join(kinds)}."
+        raise invalid(message, "structured_outputs")
+    param = f"structured_outputs.{given[0]}"
+    _check_size(_literal(outputs), param)
+    if outputs.regex is not None:
+        return _one_rule(f"/{regex_to_lark(outputs.regex)}/", param)
+    if outputs.choice is not None:
+        options = " | ".join(map(_literal, outputs.choice))
+        return Grammar(f"start: CHOICE\nCHOICE: {options}\n", param)
+    if outputs.grammar is not None:
+        return Grammar(outputs.grammar, param)
+    schema = _ANY_OBJECT if outputs.json is None else outputs.json
+    if isinstance(schema, str):
+        try:
+            schema = await body.parse(schema.encode())
+        except ApiError as error:
+            raise invalid(error.message.replace("The body", param), param) from None
+    return _one_rule(_json(schema), param)
+
+
+def for_tools(
+    functions: Sequence[Function],
+    tokenizer: Tokenizer,
+    *,
+    required: bool,
+    parallel: bool,
+    answer: Grammar | None,
+) -> Grammar | None:
+    """Calls that fit their schemas and, unless one is required, the answer in their place.
+
+    A model that may choose is left alone unless a function is `strict` or the answer has a format.
+    """
+    if not required and answer is None and not any(function.strict for function in functions):
+        return None
+    if answer is not None and answer.rule is None and not required:
+        raise invalid(f"{answer.param} cannot be combined with tools.", answer.param)
+
+    def write(opening: str, closing: str) -> str:
+        calls = f'{opening} call ("\\n" {opening} call)*' if parallel else f"{opening} call"
+        if required:
+            lines = [f"start: {calls}"]
+        elif answer is not None:
+            lines = [f"start: answer | {calls}", f"answer: {answer.rule}"]
+        else:
+            lazy = "" if opening.startswith("<[") else "[lazy]"
+            lines = ["start: (lead call)* TEXT", f"lead{lazy}: TEXT {opening}", r"TEXT: /(.|\n)*/"]
+        lines.append(f"call: ({' | '.join(f'f{i}' for i in range(len(functions)))}) {closing}")
+        return "\n".join(lines + rules) + "\n"
+
+    _check_size(_literal([function.parameters for function in functions]), "tools")
+    rules = []
+    for i, function in enumerate(functions):
+        head = _literal(f'\n{{"name": "{function.name}", "arguments": ')
+        rules += [f'f{i}: {head} a{i} "}}\\n"', f"a{i}: {_json(_arguments(function))}"]
+    source = write(_tag(OPEN, tokenizer), _tag(CLOSE, tokenizer))
+    return Grammar(source, "tools", spelled_out=write(_literal(OPEN), _literal(CLOSE)))
+
+
+def _arguments(function: Function) -> Json:
+    """JSON Schema lets unlisted properties in, but the function would fail on an invented one."""
+    schema: Json = {**(function.parameters or {"properties": {}}), "type": "object"}
+    listed, needed = schema.get("properties"), schema.get("required", [])
+    plain = isinstance(listed, dict) and isinstance(needed, list)
+    if (
+        plain
+        and not _MORE_PROPERTIES & schema.keys()
+        and set(map(str, needed)) <= set(listed or ())
+    ):
+        schema["additionalProperties"] = False
+    return schema
+
+
+def _tag(text: str, tokenizer: Tokenizer) -> str:
+    """A model that has a token for the tag was trained to write it so, and not in pieces."""
+    token = tokenizer.token_id(text)
+    return _literal(text) if token is None else f"<[{token}]>"
+
+
+def _check_size(text: str, param: str) -> None:
+    if len(text) > MAX_GRAMMAR_BYTES:
+        raise invalid(f"{param} is over {MAX_GRAMMAR_BYTES} bytes, the limit.", param)
+
+
+class GrammarChecker:
+    """Compiles each new grammar in a process of its own, so the engine gets only sound ones."""
+
+    def __init__(self) -> None:
+        self._slots = asyncio.Semaphore(COMPILERS)
+        self._problems: dict[bytes, str] = {}  # the most recently used comes last
+
+    async def check(self, grammar: Grammar) -> None:
+        _check_size(grammar.source, grammar.param)
+        key = hashlib.sha256(grammar.source.encode()).digest()
+        if key not in self._problems:
+            async with self._slots:
+                if key not in self._problems:
+                    self._problems[key] = await _compile(grammar.spelled_out or grammar.source)
+        problem = self._problems[key] = self._problems.pop(key)
+        if len(self._problems) > REMEMBERED:
+            del self._problems[next(iter(self._problems))]
+        if problem:
+            raise invalid(f"Cannot use {grammar.param}: {problem}", grammar.param, "invalid_schema")
+
+
+async def _compile(source: str) -> str:
+    """What is wrong with the grammar, if anything."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_check.py"))]
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        str(COMPILE_SECONDS),
+        stdin=PIPE,
+        stdout=PIPE,
+        stderr=DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        async with asyncio.timeout(WAIT_SECONDS):
+            output, _ = await process.communicate(source.encode())
+    except TimeoutError:
+        raise _interrupted() from None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+    if process.returncode == -signal.SIGPROF:
+        return f"it takes over {COMPILE_SECONDS:g} s to compile, the limit"
+    if process.returncode in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS):
+        return "it is too deeply nested to compile"
+    if process.returncode:
+        raise _interrupted()
+    problem, *details = output.decode().split("\n")
+    problem += "".join(line.removeprefix("error:") for line in details if line.startswith("error:"))
+    if "NoExtension" in problem:
+        return "no answer can fit it"
+    return re.sub(r"^at \d+\(\d+\): (?=failed to compile JSON)", "", problem)[:500]
+
+
+def _interrupted() -> ApiError:
+    return ApiError(503, "unavailable", "The schema's compiler did not finish. Try again.")

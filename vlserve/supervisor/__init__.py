@@ -1,0 +1,1 @@
+"""The front end's hold on an engine: watchdog, blame and recovery."""

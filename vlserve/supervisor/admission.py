@@ -1,0 +1,91 @@
+"""The bounds on what may wait in the server, and the list of requests that broke the engine."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from vlserve.config import Settings
+from vlserve.errors import ApiError
+from vlserve.supervisor.generation import Generation
+from vlserve.types import Prompt
+
+QUARANTINE_SECONDS = 600.0
+
+
+class Limits:
+    """Background requests take no live request's place, and at most half of the bytes."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.live = self.background = self.bytes = 0
+        self._background_sequences = 0
+        self._sharers: Counter[int] = Counter()  # by the `id` of their prompt
+
+    @contextlib.contextmanager
+    def hold(self, nbytes: int, background: bool, waiting: int) -> Iterator[None]:
+        """A place for one request. `waiting` is how many sequences the engine cannot seat."""
+        limit = self._settings.max_queued_requests
+        if not background and (
+            self.live >= self._settings.max_num_seqs + limit
+            or waiting - self._background_sequences >= max(limit, 1)
+        ):
+            raise _overloaded(f"{limit} requests (--max-queued-requests)")
+        self._check_bytes(nbytes, background, others=self.live + self.background)
+        self._count(1, nbytes, background)
+        try:
+            yield
+        finally:
+            self._count(-1, -nbytes, background)
+
+    def take(self, prompt: Prompt, background: bool) -> None:
+        """Count a sequence of a request that holds a place. Its choices share their prompt."""
+        if id(prompt) not in self._sharers:
+            self._check_bytes(prompt.nbytes, background, others=self.live + self.background - 1)
+            self.bytes += prompt.nbytes
+        self._sharers[id(prompt)] += 1
+        self._background_sequences += background
+
+    def release(self, prompt: Prompt, background: bool) -> None:
+        self._background_sequences -= background
+        self._sharers[id(prompt)] -= 1
+        if self._sharers[id(prompt)] == 0:
+            del self._sharers[id(prompt)]
+            self.bytes -= prompt.nbytes
+
+    def _check_bytes(self, nbytes: int, background: bool, others: int) -> None:
+        """A request that has the server to itself always fits."""
+        limit = self._settings.max_queued_bytes
+        if others > 0 and self.bytes + nbytes > (limit // 2 if background else limit):
+            raise _overloaded(f"{limit} bytes (--max-queued-bytes)")
+
+    def _count(self, requests: int, nbytes: int, background: bool) -> None:
+        self.bytes += nbytes
+        if background:
+            self.background += requests
+        else:
+            self.live += requests
+
+
+class Quarantine:
+    def __init__(self) -> None:
+        self._entries: dict[bytes, tuple[float, str]] = {}
+
+    def add(self, generation: Generation, message: str) -> None:
+        self._entries[generation.fingerprint()] = (time.monotonic() + QUARANTINE_SECONDS, message)
+
+    def refusal(self, generation: Generation) -> ApiError | None:
+        if not self._entries:
+            return None
+        now = time.monotonic()
+        self._entries = {key: entry for key, entry in self._entries.items() if entry[0] > now}
+        if (entry := self._entries.get(generation.fingerprint())) is None:
+            return None
+        until, message = entry
+        return ApiError(
+            500, "engine_fault", f"{message} It is refused for {until - now:.0f} s more."
+        )
+
+
+def _overloaded(limit: str) -> ApiError:
+    return ApiError(429, "overloaded", f"The queue is full: its limit is {limit}. Try again soon.")

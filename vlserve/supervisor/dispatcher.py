@@ -1,0 +1,248 @@
+"""The open requests and their place in the current engine. It does no I/O and reads no clock."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import structs
+
+from vlserve.errors import ApiError
+from vlserve.messages import (
+    Abort,
+    Fault,
+    FinishReason,
+    Rejoin,
+    Sample,
+    Step,
+    Stepped,
+    Submit,
+    ToEngine,
+)
+from vlserve.supervisor.blame import Blame, Charge, Site
+from vlserve.supervisor.generation import Generation
+from vlserve.supervisor.watchdog import Watchdog
+
+MAX_CHARGES = 1024
+
+
+class Observer(Protocol):
+    def submitted(self, submit: Submit, generation: Generation) -> None: ...
+
+    def released(self, generation: Generation) -> None: ...
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fault: Fault  # with its steps and suspects filled in
+    suspects: list[Generation]
+    accused: Generation | None  # to be convicted once a canary has passed
+
+
+class Dispatcher:
+    """An engine goes through `attach`, a canary, `resume` and, at its end, `fail`."""
+
+    def __init__(self, watchdog_timeout: float, observer: Observer) -> None:
+        self.open: dict[int, Generation] = {}
+        self.blame = Blame()
+        self.watchdog = Watchdog(watchdog_timeout)
+        self._observer = observer
+        self._send: Callable[[ToEngine], None] | None = None
+        self._resumed = False
+        self._sent: dict[int, None] = {}  # in order
+        self._unread: list[int] = []  # sent, with no sign yet that the engine has taken them in
+        self._steps: deque[Step] = deque()  # in flight
+        self._left: dict[int, Generation] = {}  # withdrawn, but in one of those steps
+        # By fingerprint, for suspects that ended uncleared: a client that gives up on a hang and
+        # tries again must not start with a clean record each time.
+        self._charges: dict[bytes, Charge] = {}
+        # A fault outside any step points at no one. Suspects then enter one at a time, each when
+        # the one before has been cleared, so that the next fault points at the newest.
+        self._one_by_one = False
+
+    def attach(self, send: Callable[[ToEngine], None]) -> None:
+        self._send = send
+
+    def resume(self) -> None:
+        self._resumed = True
+        self._feed()
+
+    def add(self, generation: Generation, *, canary: bool = False) -> None:
+        self.open[generation.seq] = generation
+        self._reopen(generation)
+        if canary or (self._resumed and not self._one_by_one):
+            self._submit(generation)
+        else:
+            self._feed()
+
+    def end(self, generation: Generation, outcome: FinishReason | ApiError | None) -> None:
+        """The one way in which a request ends."""
+        if generation.ended:
+            return
+        self.withdraw(generation)
+        generation.end(outcome)
+        self._observer.released(generation)
+
+    def withdraw(self, generation: Generation) -> None:
+        """Take a request out of the engine for good."""
+        seq = generation.seq
+        if self.open.pop(seq, None) is None:
+            return
+        if seq in self._sent and self._send is not None:
+            self._send(Abort(seq))
+        self._sent.pop(seq, None)
+        if any(seq in step.seqs for step in self._steps):
+            self._left[seq] = generation
+        self.watchdog.forget(seq)
+        self._adjourn(generation)
+        if self._one_by_one:
+            self._feed()
+
+    def planned(self, step: Step, now: float) -> None:
+        self._steps.append(step)
+        self.watchdog.planned(step)
+        if self._unread and (seen := step.seqs.intersection(self._unread)):
+            del self._unread[: max(map(self._unread.index, seen)) + 1]
+        for chunk in step.chunks:
+            generation = self.open.get(chunk.seq)
+            if generation is not None and generation.scheduled_at is None:
+                generation.scheduled_at = now
+                generation.cached_tokens = chunk.cached
+
+    def stepped(self, result: Stepped) -> list[tuple[Generation, Sample]]:
+        """Deliver a step's tokens. Failed rows are withdrawn and returned, still to be ended."""
+        step = self._steps.popleft()
+        self._left = {
+            seq: generation
+            for seq, generation in self._left.items()
+            if any(seq in later.seqs for later in self._steps)
+        }
+        self.watchdog.stepped()
+        failed = []
+        for sample in result.samples:
+            if (generation := self.open.get(sample.seq)) is None:
+                continue
+            if sample.error is None:
+                generation.deliver(sample)
+            else:
+                failed.append((generation, sample))
+                self.withdraw(generation)
+        if not result.out_of_memory:
+            for chunk in step.chunks:
+                if self.blame.advanced(chunk.seq, chunk.start + chunk.count):
+                    self._cleared(chunk.seq)
+        for seq, reason in result.finished:
+            if seq in self.open:
+                del self._sent[seq]  # the engine has dropped it already
+                self.end(self.open[seq], reason)
+        return failed
+
+    def fail(self, fault: Fault, cause: str, now: float, *, outside: bool = False) -> Verdict:
+        """The engine is gone. `cause` is equal for faults that look alike.
+
+        Requests that have just left are suspects too, or one that stayed would seem to be alone.
+        """
+        steps = [step for step in self._steps if step.seqs]
+        known = self.open | self._left
+        if fault.seqs:
+            sites = {seq: self._next_token(seq) for seq in fault.seqs if seq in self.open}
+        elif steps:
+            sites = _sites(steps, known)
+        else:
+            newest = list(self._sent)[-1:]
+            on_trial = self._one_by_one and any(map(self.blame.on_probation, newest))
+            sites = {seq: self._next_token(seq) for seq in (newest if on_trial else self._sent)}
+            sites |= {seq: (0, 1) for seq in self._unread if seq not in self.open}
+        in_step = bool(steps or fault.seqs)
+        left = [self._left[seq] for seq in sites if seq in self._left]
+        for generation in left:
+            self._reopen(generation)
+        accused = self.blame.fault(now, sites, cause, outside=outside, in_step=in_step)
+        for generation in left:
+            self._adjourn(generation)
+        for seq in sites.keys() - known.keys():
+            self.blame.forget(seq)
+        fault = structs.replace(
+            fault, steps=tuple(step.index for step in self._steps), seqs=tuple(sorted(sites))
+        )
+        self._one_by_one = self._one_by_one or not in_step
+        self._send, self._resumed = None, False
+        self.watchdog = Watchdog(self.watchdog.timeout)
+        self._sent.clear()
+        self._unread.clear()
+        self._steps.clear()
+        self._left.clear()
+        suspects = [known[seq] for seq in fault.seqs if seq in known]
+        return Verdict(fault, suspects, None if accused is None else known.get(accused))
+
+    def _adjourn(self, generation: Generation) -> None:
+        if charge := self.blame.forget(generation.seq):
+            self._charges[generation.fingerprint()] = charge
+            if len(self._charges) > MAX_CHARGES:
+                del self._charges[next(iter(self._charges))]
+
+    def _reopen(self, generation: Generation) -> None:
+        if self._charges and (charge := self._charges.pop(generation.fingerprint(), None)):
+            self.blame.reopen(generation.seq, charge)
+
+    def _feed(self) -> None:
+        """Submit what the engine does not have yet, as far as the current trial allows."""
+        if not self._resumed:
+            return
+        suspect = self.blame.on_probation
+        unsent = [generation for seq, generation in self.open.items() if seq not in self._sent]
+        if self._one_by_one:
+            if any(map(suspect, self._sent)):
+                return
+            # The newest request is the likeliest cause, but no live one waits for a batch line.
+            if suspects := [generation for generation in unsent if suspect(generation.seq)]:
+                self._submit(max(suspects, key=lambda g: (not g.background, g.seq)))
+                return
+            self._one_by_one = False
+            for seq in self._sent:
+                self._rejoin(seq)
+        for generation in unsent:
+            self._submit(generation)
+
+    def _submit(self, generation: Generation) -> None:
+        assert self._send is not None
+        seq = generation.seq
+        submit = Submit(
+            seq,
+            generation.prompt,
+            generation.params,
+            tuple(generation.output),
+            generation.background,
+            self.blame.isolated(seq),
+        )
+        self._sent[seq] = None
+        self._unread.append(seq)
+        self.watchdog.watch(submit)
+        self._observer.submitted(submit, generation)
+        self._send(submit)
+
+    def _cleared(self, seq: int) -> None:
+        if self._one_by_one:
+            self._feed()
+        else:
+            self._rejoin(seq)
+
+    def _rejoin(self, seq: int) -> None:
+        if self._send is not None and not self.blame.isolated(seq):
+            self._send(Rejoin(seq))
+
+    def _next_token(self, seq: int) -> Site:
+        length = self.open[seq].length
+        return length - 1, length
+
+
+def _sites(steps: list[Step], known: dict[int, Generation]) -> dict[int, Site]:
+    found: dict[int, list[int]] = {}
+    for step in steps:
+        for chunk in step.chunks:
+            found.setdefault(chunk.seq, []).extend((chunk.start, chunk.start + chunk.count))
+        for work in step.encodes:
+            spans = known[work.seq].prompt.spans if work.seq in known else ()
+            site = next(((s.offset, s.end) for s in spans if s.digest == work.digest), (0, 1))
+            found.setdefault(work.seq, []).extend(site)
+    return {seq: (min(ends), max(ends)) for seq, ends in found.items()}

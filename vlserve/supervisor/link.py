@@ -1,0 +1,164 @@
+"""The conversation with one engine process, up to the failure that ends it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import structs
+
+from vlserve.config import Settings
+from vlserve.messages import (
+    Capacity,
+    Crashed,
+    Fault,
+    FromEngine,
+    Heartbeat,
+    Idle,
+    Load,
+    Ping,
+    Ready,
+    Refused,
+    Start,
+    Step,
+    Stepped,
+)
+from vlserve.spec import Checkpoint
+from vlserve.supervisor.child import EngineProcess
+from vlserve.supervisor.dispatcher import Dispatcher
+from vlserve.supervisor.generation import Generation
+
+# Importing torch or compiling a kernel gives no sign of life for longer than a step may.
+LOAD_SILENCE = 600.0
+
+
+class Listener(Protocol):
+    def planned(self, step: Step) -> None: ...
+
+    def stepped(self, result: Stepped) -> None: ...
+
+    def loaded(self, load: Load) -> None: ...
+
+
+@dataclass(frozen=True)
+class Failure:
+    fault: Fault
+    cause: str  # equal for faults that look alike
+    outside: bool = False  # something other than a request can do this
+
+    def explain_start(self) -> str:
+        if self.cause == "refused":
+            return self.fault.detail
+        hint = "; there may be too little memory for this model" if self.cause == "SIGKILL" else ""
+        return f"The engine could not start: {self.fault.detail}{hint}."
+
+
+class EngineLink:
+    def __init__(self, listener: Listener, dispatcher: Dispatcher) -> None:
+        self._listener = listener
+        self._dispatcher = dispatcher
+        self._process = EngineProcess(self._receive)
+        self.pid = self._process.pid
+        self._capacity: Capacity | None = None
+        self._last_words: Failure | None = None
+        self._over = False  # whatever the engine says from here on is ignored
+        self._silence = 0.0
+        self._wake = asyncio.Event()
+
+    async def start(self, settings: Settings, checkpoint: Checkpoint) -> Capacity | Failure:
+        await self._process.connect()
+        self._process.channel.on_close = self._wake.set
+        self._process.channel.send(Start(settings, checkpoint))
+        failure = await self._watch(lambda: self._capacity is not None)
+        if failure is not None:
+            return failure
+        assert self._capacity is not None
+        self._dispatcher.attach(self._process.channel.send)
+        return self._capacity
+
+    async def failure(self) -> Failure:
+        failure = await self._watch(lambda: False)
+        assert failure is not None
+        return failure
+
+    async def failure_before(self, generation: Generation) -> Failure | None:
+        return await self._watch(lambda: generation.seq not in self._dispatcher.open)
+
+    async def kill(self) -> None:
+        self._over = True
+        await self._process.kill()
+
+    def _receive(self, message: FromEngine) -> None:
+        if self._over:
+            return
+        self._silence = 0.0
+        match message:
+            case Step():
+                self._listener.planned(message)
+            case Stepped():
+                self._listener.stepped(message)
+            case Heartbeat():
+                self._dispatcher.watchdog.heard()
+            case Idle(load):
+                self._listener.loaded(load)
+                self._wake.set()
+            case Ready(capacity):
+                self._capacity = capacity
+                self._wake.set()
+            case Refused(reason):
+                self._end(Failure(Fault(kind="exception", detail=reason), "refused"))
+            case Crashed(error, stack):
+                fault = Fault(kind="exception", detail=error, stack=stack)
+                self._end(Failure(fault, error.partition(":")[0]))
+
+    def _end(self, failure: Failure) -> None:
+        self._last_words, self._over = failure, True
+        self._wake.set()
+
+    async def _watch(self, done: Callable[[], bool]) -> Failure | None:
+        loop = asyncio.get_running_loop()
+        period = min(1.0, self._dispatcher.watchdog.timeout / 10)
+        exited = False
+        while True:
+            if self._last_words is not None:
+                return self._last_words
+            # After an exit, one more round reads what the engine had still sent.
+            if self._process.channel.closed or exited:
+                return await self._death()
+            if done():
+                return None
+            exited = self._process.exited
+            before = loop.time()
+            self._wake.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(period):
+                    await self._wake.wait()
+            # Time in which this process was held up is not held against the engine.
+            if fault := self._advance(min(loop.time() - before, period), period):
+                return await self._stuck(fault)
+
+    def _advance(self, seconds: float, period: float) -> Fault | None:
+        self._silence += seconds
+        if self._capacity is None:
+            if self._silence > (
+                self._dispatcher.watchdog.timeout if self._process.frozen else LOAD_SILENCE
+            ):
+                return Fault(kind="hang", detail=f"loading stood still for {self._silence:.0f} s")
+            return None
+        if self._silence > period:
+            self._process.channel.send(Ping())
+        return self._dispatcher.watchdog.advance(seconds)
+
+    async def _death(self) -> Failure:
+        self._over = True
+        cause = await self._process.cause_of_death()
+        stack = await self._process.stacks()
+        fault = Fault(kind="death", detail=f"the engine process ended with {cause}", stack=stack)
+        return Failure(fault, cause, outside=cause == "SIGKILL")
+
+    async def _stuck(self, fault: Fault) -> Failure:
+        self._over = True
+        frozen = self._process.frozen
+        fault = structs.replace(fault, stack=await self._process.stacks())
+        return Failure(fault, "frozen" if frozen else fault.kind, outside=frozen)

@@ -1,0 +1,28 @@
+"""What the supervisor tells a flight recorder."""
+
+from pathlib import Path
+from typing import Protocol
+
+from vlserve.messages import Capacity, Fault, Step, Stepped, Submit
+from vlserve.supervisor.generation import Origin
+
+
+class Recorder(Protocol):
+    """Called on the event loop, in the order in which things happened. No method may raise."""
+
+    def started(self, capacity: Capacity) -> None:
+        """A new engine is ready, with empty caches. Open requests are submitted to it again."""
+
+    def submitted(self, submit: Submit, origin: Origin) -> None:
+        """A sequence keeps its number across restarts. Canaries have the endpoint `canary`."""
+
+    def planned(self, step: Step) -> None:
+        """It may name a sequence that was released a moment ago."""
+
+    def stepped(self, result: Stepped) -> None: ...
+
+    def released(self, seq: int) -> None:
+        """The sequence has ended, for whatever reason."""
+
+    async def write_bundle(self, fault: Fault) -> Path | None:
+        """Write what is known at the moment of the call; None if bundles are off or it failed."""
