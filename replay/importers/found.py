@@ -1,16 +1,14 @@
 """What is found in a log, and what is remembered to join its lines up."""
 
 import itertools
-from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from replay.client import CHAT, COMPLETIONS
 from replay.importers.lines import Line
 
-V = TypeVar("V")
-
 CUT_LINE = "the line is cut short or damaged"
+OPEN_REQUESTS = 50_000  # remembered at most, so that those that never end cannot fill the memory
 _keys = itertools.count(1)
 
 
@@ -54,17 +52,6 @@ class Answer:
 
 
 Found = list[Logged | Answer]
-
-
-class Recent(OrderedDict[str, V]):
-    """Forgets its oldest entries, so that requests that never end cannot fill the memory."""
-
-    LIMIT = 50_000
-
-    def __setitem__(self, key: str, value: V) -> None:
-        super().__setitem__(key, value)
-        if len(self) > self.LIMIT:
-            self.popitem(last=False)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,15 @@ it finished. The first of them that the log has becomes the request.
 from dataclasses import replace
 from typing import Any
 
+from cachetools import LRUCache
+
 from replay.importers import rendered
 from replay.importers.found import (
     CUT_LINE,
+    OPEN_REQUESTS,
     Found,
     Logged,
     Open,
-    Recent,
     Unclaimed,
     as_dict,
     as_list,
@@ -40,7 +42,7 @@ _PER_REQUEST = ("rid", "text", "input_ids", "image_data", "video_data", "audio_d
 class Sglang:
     def __init__(self) -> None:
         self._unclaimed = Unclaimed()
-        self._open: Recent[Open] = Recent()
+        self._open: LRUCache[str, Open] = LRUCache(OPEN_REQUESTS)
 
     def take(self, line: Line, event: str, entry: dict[str, Any], whole: bool) -> Found | None:
         """None if the entry is not about generating."""

@@ -8,8 +8,10 @@ import json
 import re
 from typing import Any
 
+from cachetools import LRUCache
+
 from replay.importers import rendered
-from replay.importers.found import CUT_LINE, Found, Logged, Open, Recent, Unclaimed, as_dict
+from replay.importers.found import CUT_LINE, OPEN_REQUESTS, Found, Logged, Open, Unclaimed, as_dict
 from replay.importers.lines import Line
 from replay.importers.reprs import parse_value
 
@@ -27,8 +29,8 @@ class Vllm:
         self.max_log_len: int | None = None  # from the server's start-up lines
         self._cut_at: int | None = None  # the length of the latest body that was cut
         self._unclaimed = Unclaimed()
-        self._bodies: Recent[Open] = Recent()
-        self._open: Recent[Open] = Recent()
+        self._bodies: LRUCache[str, Open] = LRUCache(OPEN_REQUESTS)
+        self._open: LRUCache[str, Open] = LRUCache(OPEN_REQUESTS)
         self._prompts: dict[str, tuple[Line, dict[str, Any], bool]] = {}
         self._output_ids: tuple[str, Any] = ("", None)
 

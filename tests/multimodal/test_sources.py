@@ -7,7 +7,6 @@ from urllib.parse import quote
 import pytest
 
 from vlserve.multimodal import sources
-from vlserve.multimodal.cache import Cache
 from vlserve.multimodal.jobs import BadMedia
 
 DATA = b"\xff\xd8\xff" + random.Random(0).randbytes(400)
@@ -93,14 +92,3 @@ def test_file_urls_need_the_flag_and_keep_to_the_byte_limit(root):
         sources.read_local(f"file://{root}/inward", None, 1000)
     with pytest.raises(sources.TooLarge):
         sources.read_local(f"file://{root}/inward", root, len(DATA) - 1)
-
-
-def test_the_cache_drops_the_least_recently_used_to_stay_within_its_bytes():
-    cache = Cache(25_000)
-    cache.put("a", 1, 10_000)
-    cache.put("b", 2, 10_000)
-    cache.get("a")
-    cache.put("c", 3, 10_000)
-    cache.put("too large", 4, 30_000)
-    assert [cache.get(key) for key in ("a", "b", "c", "too large")] == [1, None, 3, None]
-    assert cache.nbytes <= 25_000

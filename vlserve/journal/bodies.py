@@ -11,6 +11,7 @@ import msgspec
 from msgspec import structs
 
 from vlserve.journal.records import Media, Request
+from vlserve.multimodal import formats
 
 Place = tuple[str | int, ...]
 
@@ -32,18 +33,6 @@ _USER = re.compile(r"^([^/]*/\\?/)[^/?#]*@")
 _UNESCAPED_PASSWORD = re.compile(r"^([^/]*/\\?/)[^/?#:\[]+:(?!\d*\\?[/?#]).*?@")
 _URL_IN_TEXT = re.compile(r"https?:(?:\\?/){2}[^\s\"<>]+", re.IGNORECASE)
 _SECRET_IN_TEXT = re.compile(r'("(?:api[_-]?key|authorization)"\s*:\s*")[^"]*', re.IGNORECASE)
-_SIGNATURES = {
-    b"\x89PNG": "image/png",
-    b"\xff\xd8\xff": "image/jpeg",
-    b"GIF8": "image/gif",
-    b"RIFF....WEBP": "image/webp",
-    b"BM": "image/bmp",
-    b"II\\*\0|MM\0\\*": "image/tiff",
-    b"....ftypavi": "image/avif",
-    b"....ftyp(hei|mif)": "image/heic",
-    b"....ftyp": "video/mp4",
-    b"\x1a\x45\xdf\xa3": "video/webm",
-}
 
 
 def without_credentials(url: str) -> str:
@@ -104,13 +93,6 @@ def _parse(body: bytes) -> Any:
     return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
 
 
-def _media_type(data: bytes) -> str:
-    for signature, media_type in _SIGNATURES.items():
-        if re.match(signature, data, re.DOTALL):
-            return media_type
-    return "application/octet-stream"
-
-
 class _Splitter:
     def __init__(self, fetched: Mapping[str, bytes] | None) -> None:
         self._fetched = fetched
@@ -154,7 +136,7 @@ class _Splitter:
                 self._missing = f"{address} is not stored"
             return address or url
         digest = hashlib.sha256(data).hexdigest()
-        media_type = inline[1] if inline else _media_type(data)
+        media_type = inline[1] if inline else formats.media_type(data)
         self._files[digest] = data
         self._media.append(Media(at=at, digest=digest, media_type=media_type, url=address))
         return f"media/{digest}"

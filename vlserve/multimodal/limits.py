@@ -19,5 +19,6 @@ VIDEO_FRAME_PIXELS = 8192 * 4320
 VIDEO_TIMEOUTS = 4  # decoding a video may take this many times --media-timeout
 
 WORKER_MEMORY = 3 * GIB
+CACHED_HEADERS = 4096
 CACHE_BYTES = 256 * MIB
 BACKGROUND_CACHE_BYTES = 32 * MIB

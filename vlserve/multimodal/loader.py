@@ -3,18 +3,18 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from cachetools import LRUCache
 from msgspec import Struct
 
-from vlserve.config import MIB, Settings
+from vlserve.config import Settings
 from vlserve.errors import ApiError, UsageError, invalid
 from vlserve.multimodal import jobs, limits, sources
 from vlserve.multimodal.allowance import Allowance, TooLarge, Total
-from vlserve.multimodal.cache import Cache
 from vlserve.multimodal.fetch import Fetcher
 from vlserve.multimodal.formats import image_format
 from vlserve.multimodal.jobs import BadMedia, Header
@@ -50,10 +50,10 @@ class Loader:
             if not self._root.is_dir():
                 raise UsageError(f"--allowed-local-media-path: {self._root} is not a folder")
         # Keys hold the file's hash and never its URL, whose content may change.
-        self._headers: Cache[Header] = Cache(4 * MIB)
-        self._spans: Cache[Spans] = Cache(limits.CACHE_BYTES)
+        self._headers: LRUCache[Hashable, Header] = LRUCache(limits.CACHED_HEADERS)
+        self._spans = _span_cache(limits.CACHE_BYTES)
         # A batch of distinct pages would push out the images of live conversations.
-        self._background_spans: Cache[Spans] = Cache(limits.BACKGROUND_CACHE_BYTES)
+        self._background_spans = _span_cache(limits.BACKGROUND_CACHE_BYTES)
         self._decoding: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     @contextmanager
@@ -112,7 +112,7 @@ class Loader:
                 job = jobs.ProbeVideo() if is_video else jobs.ProbeImage()
                 reply, _ = await self.pool.run(job, file.data, self._seconds, allowance.background)
                 assert isinstance(reply, Header)
-                self._headers.put(key, header := reply)
+                self._headers[key] = header = reply
             return header
 
         with blame(item):
@@ -130,7 +130,8 @@ class Loader:
                 nbytes = sum(len(piece.data) for piece in pieces)
                 spans = await off_loop(nbytes, lambda: _group(pieces, layout))
                 cache = self._background_spans if allowance.background else self._spans
-                cache.put(key, spans, nbytes + 100 * (len(files) + len(pieces)))
+                with suppress(ValueError):  # larger than the whole cache
+                    cache[key] = spans
                 allowance.hold(nbytes)
             return spans
 
@@ -149,6 +150,11 @@ class Loader:
         job = jobs.DecodeVideo(layout.recipe, layout.frames)
         seconds = self._seconds * limits.VIDEO_TIMEOUTS
         return (await self.pool.run(job, files[0].data, seconds, background))[1]
+
+
+def _span_cache(nbytes: int) -> LRUCache[Hashable, Spans]:
+    """A KiB a span stands for its key and the objects around it."""
+    return LRUCache(nbytes, lambda spans: sum(len(pixels.data) + 1024 for _, pixels in spans))
 
 
 def _group(pieces: list[Pixels], layout: Layout) -> Spans:

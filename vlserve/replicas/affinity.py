@@ -1,10 +1,11 @@
 """Sends a conversation back to the replica that holds its images, unless that one is overloaded."""
 
 import hashlib
-from collections import Counter, OrderedDict
+from collections import Counter
 from typing import Any
 
 import msgspec
+from cachetools import LRUCache
 from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
 
 REMEMBERED = 100_000
@@ -64,7 +65,7 @@ class Homes:
     def __init__(self) -> None:
         self.open: Counter[str] = Counter()  # requests at each replica
         self.replicas = 1
-        self._homes: OrderedDict[bytes, str] = OrderedDict()
+        self._homes: LRUCache[bytes, str] = LRUCache(REMEMBERED)
 
     def find(self, key: bytes | None) -> str | None:
         home = None if key is None else self._homes.get(key)
@@ -76,6 +77,3 @@ class Homes:
     def settle(self, key: bytes | None, replica: str) -> None:
         if key is not None:
             self._homes[key] = replica
-            self._homes.move_to_end(key)
-            if len(self._homes) > REMEMBERED:
-                self._homes.popitem(last=False)
