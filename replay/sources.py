@@ -13,8 +13,9 @@ from vlserve.errors import UsageError
 from vlserve.journal import bodies, bundle
 from vlserve.journal.files import MEDIA
 from vlserve.journal.records import Manifest, Outcome, Request
+from vlserve.text import as_text
 
-_SEGMENT_START = re.compile(rb'\s*(\xef\xbb\xbf)?\s*\{\s*"type"\s*:\s*"manifest"')
+_SEGMENT_START = re.compile(r'\s*\{\s*"type"\s*:\s*"manifest"')
 
 
 @dataclass
@@ -122,7 +123,7 @@ def _segments(path: Path) -> list[Path]:
         return sorted(p for p in path.iterdir() if p.suffix == ".jsonl" and p.name[0] != ".")
     if not path.is_file():
         return []  # A pipe can be read only once, and that is for the importer to do.
-    with path.open("rb") as file:
+    with as_text(path.open("rb")) as file:
         return [path] if _SEGMENT_START.match(file.read(200)) else []
 
 

@@ -1,15 +1,16 @@
 """Read the files of a capture or a bundle, which may be damaged, or come from a stranger."""
 
-import codecs
 import hashlib
+import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from vlserve.errors import UsageError
 from vlserve.journal.records import VERSION
+from vlserve.text import as_text, damage
 
 T = TypeVar("T")
 
@@ -41,13 +42,14 @@ def read_media(folder: Path, name: str) -> bytes:
 
 def document(folder: Path, name: str, kind: type[T]) -> T:
     """A file that is one JSON object."""
-    data = read(folder, name).removeprefix(codecs.BOM_UTF8)
+    with as_text(_open(folder, name)) as file:
+        text = file.read()
     try:
-        value = msgspec.json.decode(data)
+        value = msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
-        offset = str(error).rpartition("(byte ")[2].rstrip(")")
+        data, offset = text.encode(errors="replace"), str(error).rpartition("(byte ")[2][:-1]
         line = data.count(b"\n", 0, int(offset) if offset.isdigit() else len(data)) + 1
-        raise UsageError(f"{folder / name}, line {line}: {_malformed(data, error)}") from None
+        raise UsageError(f"{folder / name}, line {line}: {damage(text) or error}") from None
     record: T = _typed(value, kind, str(folder / name))
     return record
 
@@ -56,36 +58,26 @@ def lines(
     folder: Path, name: str, kind: Any, on_cut: Callable[[str], None] | None = None
 ) -> Iterator[tuple[str, Any]]:
     """Each record, after its file and line. With `on_cut`, the last line may be unfinished."""
-    with _open(folder, name) as file:
+    with as_text(_open(folder, name)) as file:
         for number, line in enumerate(file, 1):
             where = f"{folder / name}, line {number}"
-            if not (data := line.removeprefix(codecs.BOM_UTF8).strip()):
+            if not (text := line.lstrip("\ufeff").strip()):
                 continue
             try:
-                value = msgspec.json.decode(data)
+                value = msgspec.json.decode(text)
             except (ValueError, RecursionError) as error:
-                if on_cut is None or line.endswith(b"\n") or b"\r" in data:
-                    raise UsageError(f"{where}: {_malformed(data, error)}") from None
+                if on_cut is None or line.endswith("\n"):
+                    raise UsageError(f"{where}: {damage(text) or error}") from None
                 on_cut(where)
             else:
                 yield where, _typed(value, kind, where)
 
 
-def _open(folder: Path, name: str) -> BinaryIO:
+def _open(folder: Path, name: str) -> io.BufferedReader:
     try:
         return inside(folder, name).open("rb")
     except OSError as error:
         raise UsageError(f"cannot read {folder / name}: {error.strerror}") from None
-
-
-def _malformed(data: bytes, error: Exception) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "the file is in UTF-16: save it as UTF-8"
-    if b"}\r{" in data:
-        return "lines end with CR alone: save the file with LF or CRLF"
-    if isinstance(error, UnicodeDecodeError):
-        return "the text is not UTF-8"
-    return str(error)
 
 
 def _typed(value: Any, kind: Any, where: str) -> Any:

@@ -1,6 +1,5 @@
 """A log file as lines: unpacked, decoded, without colours, and with split lines joined."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from vlserve.errors import UsageError
+from vlserve.text import as_text
 
 MAX_LINE = 64 << 20  # characters
 HEAD = 4096  # how much of a longer line is kept, and how far in its prefix may reach
@@ -134,7 +134,7 @@ def _physical_lines(path: Path, warn: Warn) -> Iterator[tuple[Line, str]]:
                 # Files that were joined end to end have byte order marks in the middle.
                 text = text.removesuffix("\n").lstrip("\ufeff")
                 yield Line(path, number, modified, ended=ended), text
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         warn(f"{path}:{number + 1}: the file is damaged, and is read no further: {error}")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
@@ -145,8 +145,7 @@ def _decoded(path: Path, raw: io.BufferedReader) -> TextIO:
     if packing := _OTHER_PACKING.get(start):
         raise UsageError(f"{path} is packed with {packing}: unpack it, or use gzip")
     file = gzip.GzipFile(fileobj=raw) if start.startswith(b"\x1f\x8b") else raw
-    start = file.peek(2)[:2]
-    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return io.TextIOWrapper(file, "utf-16", "surrogatepass")
-    # Bytes that are not UTF-8 become lone surrogates, which mark a request as damaged.
-    return io.TextIOWrapper(file, "utf-8", "surrogateescape")
+    # A log that was truncated while its writer had it open begins with a hole.
+    while hole := len(start := file.peek(1)) - len(start.lstrip(b"\0")):
+        file.read(hole)
+    return as_text(file)

@@ -108,6 +108,13 @@ def test_a_body_that_only_python_can_read_does_not_fail_the_file(saved):
     assert (found.total, found.problems) == (2, [])
 
 
+def test_a_body_is_kept_as_written_since_stored_results_are_known_by_it(saved):
+    body = '{ "n" : 1.0e0,"body": "\\u00e9é}" }'
+    text = f'{{"x": {{"body": 1}}, "b\\u006fdy" :\t{body} , "custom_id": "body"}}'
+    text += '\n{"custom_id": "a"}'
+    assert [item.body for item in read_lines(saved(text.encode()), LIMIT)] == [body.encode(), b""]
+
+
 def test_the_first_line_names_the_endpoint_when_none_is_given(saved):
     other = line("a") | {"url": "/v1/completions"}
     found = survey(saved(jsonl([other, line("b")])), LIMIT)

@@ -64,10 +64,15 @@ def test_a_capture_cut_anywhere_loses_its_last_line_at_most(capture):
         assert records + len(source.notes) == len(whole[:length].splitlines())
 
 
-def test_files_that_went_through_windows_or_an_archive_are_read(capture, bundle):
+@pytest.mark.parametrize(
+    ("encoding", "line_end"), [("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
+def test_files_that_went_through_an_editor_or_an_archive_are_read(
+    capture, bundle, encoding, line_end
+):
     expected = [replay("show", folder, "--json").out for folder in (capture, bundle)]
     for path in (*capture.glob("*.jsonl"), *bundle.glob("*.json*")):
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+        path.write_bytes(path.read_text().replace("\n", line_end).encode(encoding))
         path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7\n")
     assert [replay("show", folder, "--json").out for folder in (capture, bundle)] == expected
 
@@ -115,12 +120,6 @@ def test_a_damaged_bundle_is_named_by_file_and_line(bundle, name, number, fields
     message = refusal("crash", bundle)
     assert f"{bundle / name}, line {number}: " in message
     assert cause in message
-
-
-def test_a_whole_file_is_never_taken_for_one_cut_line(capture):
-    (segment,) = capture.glob("*.jsonl")
-    segment.write_bytes(segment.read_bytes().replace(b"\n", b"\r"))
-    assert "line 1: lines end with CR alone" in refusal("show", capture)
 
 
 def test_a_bundle_that_is_newer_cut_or_incomplete_is_refused(bundle):

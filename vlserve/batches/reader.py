@@ -1,22 +1,22 @@
 """Reads a batch's input file, as people save it, one line at a time."""
 
 import hashlib
-import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from vlserve.batches.records import Endpoint, Problem
 from vlserve.config import Settings
+from vlserve.text import as_text, damage
 
 MAX_PROBLEMS = 100
 ENDPOINTS: tuple[Endpoint, ...] = get_args(Endpoint)
-BOM = b"\xef\xbb\xbf"
-PADDING = b" \t\n\x0b\x0c\x00\x1a"  # DOS tools end a file with Ctrl-Z
+# Files that were joined end to end have a byte-order mark at each seam. DOS ends one with Ctrl-Z.
+PADDING = " \t\n\x0b\x0c\x00\x1a\ufeff"
 ARCHIVES = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
@@ -40,14 +40,9 @@ class Survey(Struct):
     problems: list[Problem]
 
 
-class _Fields(Struct):
-    custom_id: Any = None
-    method: Any = None
-    url: Any = None
-    body: Raw = Raw()
-
-
-_decode = msgspec.json.Decoder(_Fields).decode
+# Python writes NaN and half surrogate pairs. Those spoil one request, not the file.
+_decoder = json.JSONDecoder(strict=False)
+_SEPARATOR = re.compile(r"\s*[{:,]\s*")
 
 
 def line_limit(settings: Settings) -> int:
@@ -93,78 +88,68 @@ def survey(
     return Survey(endpoint or ENDPOINTS[0], total, problems)
 
 
-def _texts(path: Path, max_line_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """Each line that is not blank, with its number. UTF-16 and UTF-32 become UTF-8."""
-    with path.open("rb") as file:
+def _texts(path: Path, max_line_bytes: int) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number."""
+    with path.open("rb") as file, as_text(file) as lines:
         head = file.peek(4)[:4]
         for magic, kind in ARCHIVES.items():
             if head.startswith(magic):
                 message = f"The file is a {kind} archive, not JSON Lines. Unpack it first."
                 raise Unreadable(Problem("not_json_lines", message, 1))
-        encoding = json.detect_encoding(head)
-        # Latin-1 passes UTF-8 through byte for byte, and the wrapper finds every kind of line end.
-        source, target = ("latin-1",) * 2 if encoding.startswith("utf-8") else (encoding, "utf-8")
-        number = 0
-        with io.TextIOWrapper(file, source, errors="surrogatepass") as lines:
-            try:
-                while text := lines.readline(max_line_bytes + 1).encode(target, "surrogatepass"):
-                    number += 1
-                    if len(text) > max_line_bytes:
-                        message = f"The line is longer than {max_line_bytes:,} bytes."
-                        raise Unreadable(Problem("line_too_long", message, number))
-                    # Files that were joined end to end have a byte-order mark at each seam.
-                    if text := text.removeprefix(BOM).strip(PADDING):
-                        yield number, text
-            except UnicodeError:
-                message = f"The file begins as {encoding.upper()}, but is cut short or mixed."
-                raise Unreadable(Problem("invalid_encoding", message, number + 1)) from None
+        for number, text in enumerate(iter(lambda: lines.readline(max_line_bytes + 1), ""), 1):
+            if len(text.encode(errors="replace")) > max_line_bytes:
+                message = f"The line is longer than {max_line_bytes:,} bytes."
+                raise Unreadable(Problem("line_too_long", message, number))
+            if text := text.strip(PADDING):
+                yield number, text
 
 
-def _parse(number: int, text: bytes) -> Line:
-    if text.startswith(b"["):
+def _parse(number: int, text: str) -> Line:
+    if text.startswith("["):
         message = "This is a JSON array, not JSON Lines. Write one request a line: jq -c '.[]'"
         raise Unreadable(Problem("not_json_lines", message, number))
-    try:
-        if not text.isascii():
-            text.decode()
-    except UnicodeDecodeError as error:
-        message = f"Byte {error.start + 1} of the line is not UTF-8. Save the file as UTF-8."
-        raise Unreadable(Problem("invalid_encoding", message, number)) from None
-    try:
-        fields = _decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        fields = _decode_leniently(number, text)
-
-    custom_id = fields.custom_id
+    if cause := damage(text):
+        raise Unreadable(Problem("invalid_encoding", f"The line's {cause}.", number))
+    custom_id, method, url = map(_object(number, text).get, ("custom_id", "method", "url"))
     if custom_id is None or custom_id == "":
         message = "The line has no custom_id."
         raise Unreadable(Problem("missing_custom_id", message, number, "custom_id"))
-    if not isinstance(custom_id, str) or custom_id.encode(errors="ignore").decode() != custom_id:
+    if not isinstance(custom_id, str) or damage(custom_id):
         message = f"custom_id must be a string of valid Unicode, not {_shown(custom_id)}."
         raise Unreadable(Problem("invalid_custom_id", message, number, "custom_id"))
-    return Line(number, custom_id, fields.method, fields.url, bytes(fields.body))
+    return Line(number, custom_id, method, url, _body_as_written(text).encode())
 
 
-def _decode_leniently(number: int, text: bytes) -> _Fields:
-    """Python writes NaN and half surrogate pairs. Those spoil one request, not the file."""
+def _object(number: int, text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text.decode(), strict=False)
-        if isinstance(value, dict):
-            body = Raw(json.dumps(value.get("body")).encode())
-            return _Fields(value.get("custom_id"), value.get("method"), value.get("url"), body)
+        if isinstance(value := _decoder.decode(text), dict):
+            return value
         message = "The line is not a JSON object."
     except json.JSONDecodeError as error:
-        if error.pos == len(error.doc) and text.endswith((b"{", b"[", b",")):
+        if error.pos == len(text) and text.endswith(("{", "[", ",")):
             message = (
                 "The object does not end on its line: the file is pretty-printed or cut short. "
                 "JSON Lines has one whole request a line: jq -c ."
             )
             raise Unreadable(Problem("not_json_lines", message, number)) from None
-        place = f"column {error.colno}, {error.doc[error.pos : error.pos + 20]!r}"
+        place = f"column {error.colno}, {text[error.pos : error.pos + 20]!r}"
         message = f"The line is not valid JSON: {error.msg} ({place})."
     except (ValueError, RecursionError):
         message = "The line is nested too deeply, or holds too long a number."
     raise Unreadable(Problem("invalid_json_line", message, number))
+
+
+def _body_as_written(line: str) -> str:
+    """Of a valid line. Stored results are known by a digest of these characters."""
+    body, end = "", 0
+    while separator := _SEPARATOR.match(line, end):
+        name, end = _decoder.raw_decode(line, separator.end())
+        separator = _SEPARATOR.match(line, end)
+        assert separator
+        end = _decoder.raw_decode(line, separator.end())[1]
+        if name == "body":
+            body = line[separator.end() : end]
+    return body
 
 
 def _check_url(line: Line, endpoint: Endpoint | None) -> Endpoint | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from vlserve.errors import UsageError
+from vlserve.text import read_text
 
 T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -25,8 +26,7 @@ class _Index(msgspec.Struct):
 def read_json(path: Path) -> dict[str, Any]:
     """Empty for a file that does not exist."""
     try:
-        # Given bytes, `json` detects UTF-16 and byte-order marks. It also takes `Infinity`.
-        value = json.loads(path.read_bytes())
+        value = json.loads(read_text(path))  # which, unlike msgspec, takes `Infinity`
     except FileNotFoundError:
         return {}
     except ValueError as error:

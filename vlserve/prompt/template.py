@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vlserve.checkpoint.files import read_json
 from vlserve.errors import UsageError
+from vlserve.text import read_text
 
 _NOT_ASCII = re.compile("[^\0-\x7f\ud800-\udfff]")
 
@@ -71,8 +72,7 @@ def _from_config(path: Path) -> dict[str, str]:
 
 def _read(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return read_text(path)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot read the chat template {path}: {error}") from error
 

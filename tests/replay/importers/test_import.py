@@ -274,12 +274,23 @@ LINES = "".join(json.dumps(body, ensure_ascii=False) + "\n" for body in BODIES)
         LINES.rstrip().replace("\n", "\r\n").encode("utf-8-sig"),
         LINES.replace("\n", "").encode(),
         gzip.compress(LINES.encode("utf-16")),
+        bytes(70_001) + LINES.encode(),
         json.dumps(BODIES).encode(),
         json.dumps(BODIES, indent=2).encode(),
         "\n".join(json.dumps(body, indent=2) for body in BODIES).encode(),
         "\n".join(json.dumps({"custom_id": "same", "body": body}) for body in BODIES).encode(),
     ],
-    ids=["lines", "windows", "no breaks", "gzip", "array", "pretty array", "pretty", "batch"],
+    ids=[
+        "lines",
+        "windows",
+        "no breaks",
+        "gzip",
+        "hole",
+        "array",
+        "pretty array",
+        "pretty",
+        "batch",
+    ],
 )
 def test_files_of_bodies(read, data):
     found = [(request.endpoint, request.body, request.incomplete) for request in read(data)]
