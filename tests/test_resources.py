@@ -9,7 +9,7 @@ V2 = {
     "pod/box/cpu.max": "max 100000",
     "pod/memory.max": "max",
     "pod/box/memory.max": str(100 * MIB),
-    "pod/box/memory.stat": f"anon {30 * MIB}\nfile {60 * MIB}\n",
+    "pod/box/memory.stat": f"anon {20 * MIB}\nfile {70 * MIB}\nshmem {10 * MIB}\n",
 }
 # A container often sees its own group at the root, under a name that is the host's.
 V1 = {
@@ -17,7 +17,7 @@ V1 = {
     "cpu/cpu.cfs_quota_us": "50000",
     "cpu/cpu.cfs_period_us": "100000",
     "memory/memory.limit_in_bytes": str(100 * MIB),
-    "memory/memory.stat": f"total_cache {60 * MIB}\ntotal_rss {30 * MIB}\n",
+    "memory/memory.stat": f"shmem 0\ntotal_rss {20 * MIB}\ntotal_shmem {10 * MIB}\n",
 }
 
 

@@ -36,6 +36,7 @@ def available_memory(root: Path = CGROUP_ROOT, own: Path = OWN_CGROUPS) -> int:
         if limit:
             stat = dict(line.split()[:2] for line in _read(folder / "memory.stat").splitlines())
             used = int(stat.get("anon", stat.get("total_rss", 0)))
+            used += int(stat.get("total_shmem", stat.get("shmem", 0)))  # tmpfs is not given back
             available = min(available, limit[0] - used)
     return max(0, available)
 
