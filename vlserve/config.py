@@ -22,8 +22,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     api_key: str | None = None
-    served_model_name: str | None = None
+    served_model_name: str | tuple[str, ...] | None = None
     allowed_origins: tuple[str, ...] = ()
+    public_metrics: bool = False
+    # Longer than a client's or a proxy's, so that it is never we who close a connection in use.
+    keep_alive_timeout: Seconds = 620.0
 
     revision: str | None = None
     device: str = "auto"
@@ -67,6 +70,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_file_bytes: Count = 200 * MIB
 
     replicas: Count | None = None
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        """With none, any name reaches the model."""
+        names = self.served_model_name or ()
+        return (names,) if isinstance(names, str) else names
+
+    @property
+    def model_name(self) -> str:
+        """In replies and metrics."""
+        return next(iter(self.served_names), self.model)
 
     @property
     def data_folder(self) -> Path:

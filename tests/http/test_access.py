@@ -90,3 +90,34 @@ def test_an_allowed_origin_passes_its_preflight_and_can_read_errors(keyless):
     refused = keyless.post(CHAT, headers={"origin": FRIEND})
     assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, FRIEND)
     assert keyless.options(CHAT, headers={"origin": FRIEND + ".net", **asked}).status_code == 403
+
+
+def test_the_key_is_taken_from_anthropics_header_too(keyless):
+    assert keyless.get("/v1/models", headers={"x-api-key": KEY}).status_code == 200
+    assert keyless.get("/v1/models", headers={"x-api-key": "wrong"}).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("host", "more", "status"),
+    [
+        ("name.example:{port}", {}, 403),
+        ("NAME.example.:{port}", {}, 403),
+        ("name.example:8000", {}, 403),
+        ("localhost.name.example:{port}", {}, 403),
+        ("name.example:{port}", {"x-forwarded-for": "192.0.2.1"}, 403),
+        ("name.example:{port}", {"x-forwarded-for": "192.0.2.1", "connection": "close"}, 200),
+        ("name.example:8443", {"x-forwarded-for": "192.0.2.1"}, 200),
+        ("name.example", {}, 200),
+        ("host.docker.internal:{port}", {}, 200),
+        ("vlserve:{port}", {}, 200),
+        ("192.0.2.1:{port}", {}, 200),
+        ("[::1]:{port}", {}, 200),
+    ],
+)
+def test_a_page_that_points_its_name_at_loopback_reads_nothing_but_proxies_and_containers_do(
+    server, host, more, status
+):
+    headers = {"host": host.format(port=server.http.base_url.port), **more}
+    assert server.http.get("/v1/files", headers=headers).status_code == status
+    assert server.http.get("/health", headers=headers).status_code == 200
+    assert server.http.post(CHAT, json={"messages": say("Hi")}, headers=headers).status_code == 200

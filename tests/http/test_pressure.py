@@ -110,7 +110,7 @@ async def in_this_process(monkeypatch, folder):
     settings = Settings(model=str(tiny("llama")), port=0, data_dir=str(folder))
     server, listener = whole_server.Server(settings), host.listen(settings)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-    async with host.hosting(server.app, listener):
+    async with host.hosting(server.app, listener, settings):
         try:
             await server.start()
             yield server.service, host.url_of(listener)

@@ -29,4 +29,4 @@ def identify(settings: Settings, checkpoint: Checkpoint) -> Identity:
             for index in range(SAMPLES):
                 weights.seek(size * index // SAMPLES)
                 digest.update(weights.read(SAMPLE_BYTES))
-    return Identity(settings.served_model_name or checkpoint.name, digest.hexdigest()[:32])
+    return Identity(next(iter(settings.served_names), checkpoint.name), digest.hexdigest()[:32])

@@ -15,6 +15,8 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "api_key": Flag("KEY", "Require this bearer token on all but the probes and playground."),
         "served_model_name": Flag("NAME", "The model's name in the API; other names get 404."),
         "allowed_origins": Flag("ORIGIN...", "Web origins that may call the server; * is any."),
+        "public_metrics": Flag(None, "Serve /metrics without the API key."),
+        "keep_alive_timeout": Flag("SECONDS", "Close a connection that is idle for this long."),
     },
     "Model": {
         "model": Flag("MODEL", "A hub id or a local folder."),

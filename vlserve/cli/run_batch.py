@@ -13,6 +13,8 @@ SERVER_ONLY = (
     "port",
     "api_key",
     "allowed_origins",
+    "public_metrics",
+    "keep_alive_timeout",
     "max_queued_requests",
     "drain_timeout",
     "max_batch_lines",

@@ -65,7 +65,7 @@ async def _serve(settings: Settings) -> int:
         log.info("Draining. A second signal ends the open requests.")
         await _before(server.drain(), signals.get())
 
-    async with host.hosting(server.app, listener):
+    async with host.hosting(server.app, listener, settings):
         try:
             log.info("Loading %s; probes answer on %s.", settings.model, url)
             if await _before(server.start(), signals.get()):

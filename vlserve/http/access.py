@@ -1,8 +1,7 @@
-"""What stands before every route: the request's id, its origin and its key."""
+"""What stands before every route: the request's id, its origin, its key and the room for it."""
 
 import hashlib
 import hmac
-import ipaddress
 import re
 import uuid
 from collections.abc import Awaitable
@@ -10,20 +9,15 @@ from collections.abc import Awaitable
 from vlserve.config import Settings
 from vlserve.errors import ApiError
 from vlserve.http.exchange import App, Message, Receive, Scope, Send, send_json
+from vlserve.http.rebinding import is_loopback, may_be_rebound
 
 MAX_ID_LENGTH = 128
 
-_PUBLIC = re.compile(r"/|/health/?|/live/?|/playground/[\w-]+\.\w+")
+_PROBES = re.compile(r"/health/?|/live/?")
+_PUBLIC = re.compile(r"/|/playground/[\w-]+\.\w+")
 _NOT_IN_AN_ID = re.compile(rb"[^A-Za-z0-9._:=+@-]")
 
 Headers = dict[bytes, bytes]
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
 
 
 class Guard:
@@ -31,6 +25,8 @@ class Guard:
         self._app = app
         self._key = _digest(settings.api_key.encode()) if settings.api_key else None
         self._origins = {origin.encode() for origin in settings.allowed_origins}
+        self._hosts = {origin.rpartition(b"://")[2] for origin in self._origins}
+        self._public_metrics = settings.public_metrics
         # Nothing but its address protects such a server, and a page's author can point any name of
         # their own at that address.
         self._local_names_only = self._key is None and is_loopback(settings.host)
@@ -56,10 +52,30 @@ class Guard:
         elif origin is not None and not self._is_own(origin, headers):
             message = "Pages of this origin may not call the server. See --allowed-origins."
             return await _refuse(send_with_headers, ApiError(403, "origin_not_allowed", message))
-        if not (self._has_key(headers) or _PUBLIC.fullmatch(scope["path"])):
-            message = "Send this server's API key in the header `Authorization: Bearer KEY`."
-            return await _refuse(send_with_headers, ApiError(401, "invalid_api_key", message))
+        if not _PROBES.fullmatch(scope["path"]) and (error := self._refusal(scope, headers)):
+            return await _refuse(send_with_headers, error)
         await self._app(scope, receive, send_with_headers)
+
+    def _refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
+        path = scope["path"]
+        if self._key is None:
+            named = self._hosts & {headers.get(b"host", b"").lower(), b"*"}
+            if not named and may_be_rebound(scope, headers):
+                message = (
+                    "A server with no key is not reached on loopback by a public name. Call it "
+                    "localhost, set --api-key, or name the origin in --allowed-origins."
+                )
+                return ApiError(403, "origin_not_allowed", message)
+        elif not (
+            _has_key(headers, self._key)
+            or _PUBLIC.fullmatch(path)
+            or (self._public_metrics and path.rstrip("/") == "/metrics")
+        ):
+            message = "Send this server's API key in the header `Authorization: Bearer KEY`."
+            return ApiError(401, "invalid_api_key", message)
+        if scope["state"].get("crowded"):
+            return ApiError(429, "overloaded", "Too many requests are open. Try again soon.")
+        return None
 
     def _is_own(self, origin: bytes, headers: Headers) -> bool:
         authority = origin.partition(b"://")[2].lower()
@@ -70,13 +86,13 @@ class Guard:
         same_host = authority == headers.get(b"host", b"?").lower()
         return same_host or headers.get(b"sec-fetch-site") == b"same-origin"
 
-    def _has_key(self, headers: Headers) -> bool:
-        if self._key is None:
-            return True
-        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-        # Digests have one length, so the time taken tells nothing of the key's.
-        matches = hmac.compare_digest(_digest(given.strip()), self._key)
-        return matches and scheme.lower() == b"bearer"
+
+def _has_key(headers: Headers, digest: bytes) -> bool:
+    """As a bearer token, or in the header that Anthropic's clients use."""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    offered = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+    # Digests have one length, so the time taken tells nothing of the key's.
+    return any(hmac.compare_digest(_digest(key.strip()), digest) for key in offered)
 
 
 def _digest(key: bytes) -> bytes:
@@ -106,4 +122,4 @@ def _cors_headers(origin: bytes, headers: Headers) -> list[tuple[bytes, bytes]]:
 
 async def _refuse(send: Send, error: ApiError) -> None:
     challenge = {"www-authenticate": "Bearer"} if error.status == 401 else {}
-    await send_json(send, error.status, error.body(), challenge)
+    await send_json(send, error.status, error.body(), error.headers() | challenge)

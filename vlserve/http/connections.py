@@ -1,38 +1,125 @@
-"""uvicorn's HTTP/1.1, mended for clients that offer to switch protocols."""
+"""The bounds on clients' connections, and who loses theirs when there is not room for all."""
 
-import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import asyncio
+import resource
+from typing import Protocol
+
+from vlserve.config import Settings
+
+# Time is counted in ticks, so a pause of the server itself counts against no client.
+TICK_SECONDS = 0.25
+# A client gets this long for a request's head, and may be silent this long in a body or a reply.
+STALL_SECONDS = 60.0
+# A client that falls this far behind its pace gives way to others.
+LAG_SECONDS = 1.0
+LEAST_BYTES_PER_SECOND = 16 << 10
+
+# For the engine, the workers, the stores and fetches, whatever clients do.
+RESERVED_FILES = 256
+SPARE_CONNECTIONS = 4096  # beyond those of the requests that may run or wait
+PROBE_SHARE = 8  # one connection in this many is kept for probes and for refusals
 
 
-class Http(HttpToolsProtocol):
-    """Java's `HttpClient` sends `Upgrade: h2c` by default, and httptools then skips the body.
+class Connection(Protocol):
+    def tick(self) -> None:
+        """Called every `TICK_SECONDS` while it is busy."""
 
-    Such a request is parsed again without that header, which declines the offer.
-    """
+    def drop(self, reason: str) -> None: ...
 
-    def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        while data:
-            try:
-                return self.parser.feed_data(data)
-            except httptools.HttpParserError:
-                return self.send_400_response("Invalid HTTP request received.")
-            except httptools.HttpParserUpgrade as offer:
-                if self.parser.get_method() == b"CONNECT":  # an offer with no header to take out
-                    return self.send_400_response("This server is not a proxy.")
-                data = self._head_without_offer() + data[offer.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
+    @property
+    def lagging(self) -> bool: ...
 
-    def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_headers_complete()
 
-    def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
+class Pace:
+    """How well a client keeps up while the server waits for it to send or to read."""
 
-    def _head_without_offer(self) -> bytes:
-        version = self.parser.get_http_version().encode()
-        start = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)
-        kept = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
-        return b"\r\n".join([start, *kept, b"", b""])
+    def __init__(self) -> None:
+        self.moved = 0  # bytes since the last tick
+        self.lag = self.silence = 0.0
+
+    def tick(self, waiting: bool, held: int) -> None:
+        """A client that holds more of the server's memory owes more speed."""
+        moved, self.moved = self.moved, 0
+        rate = max(LEAST_BYTES_PER_SECOND, held / STALL_SECONDS)
+        self.lag = max(0.0, self.lag + TICK_SECONDS - moved / rate) if waiting else 0.0
+        self.silence = self.silence + TICK_SECONDS if waiting and not moved else 0.0
+
+    @property
+    def lagging(self) -> bool:
+        return self.lag > LAG_SECONDS
+
+    @property
+    def stalled(self) -> bool:
+        return self.silence > STALL_SECONDS
+
+
+def connection_limit(settings: Settings) -> int:
+    """Each connection may need a second descriptor: for a file, or for an upstream engine."""
+    wanted = SPARE_CONNECTIONS + 2 * (settings.max_num_seqs + settings.max_queued_requests)
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if files == resource.RLIM_INFINITY:
+        return wanted
+    return min(wanted, max(files - RESERVED_FILES, files // 4) // 2)
+
+
+class Connections:
+    """Every connection is in one of three states. Each state keeps the order of entry."""
+
+    def __init__(self, limit: int, keep_alive_seconds: float) -> None:
+        self.limit = limit
+        self.request_limit = limit - limit // PROBE_SHARE
+        self._keep_alive_seconds = keep_alive_seconds
+        self._now = 0.0
+        self._opening: dict[Connection, float] = {}  # new, or part of the way through a head
+        self._idle: dict[Connection, float] = {}  # between two requests
+        self._busy: dict[Connection, float] = {}  # from a head to the last byte of its reply
+
+    def add(self, connection: Connection) -> None:
+        """A newcomer is let in at the cost of a connection that is doing nothing."""
+        self.opening(connection)
+        if len(self._opening) + len(self._idle) + len(self._busy) > self.limit:
+            # The larger group pays, so a flood of one kind does not push out the other.
+            oldest = next(iter(max(self._idle, self._opening, key=len)))
+            oldest.drop("The server needed this connection for another client.")
+
+    def remove(self, connection: Connection) -> None:
+        for state in (self._opening, self._idle, self._busy):
+            state.pop(connection, None)
+
+    def opening(self, connection: Connection) -> None:
+        self._move(connection, self._opening)
+
+    def idle(self, connection: Connection) -> None:
+        self._move(connection, self._idle)
+
+    def busy(self, connection: Connection) -> bool:
+        """Whether there is room for its request."""
+        self._move(connection, self._busy)
+        if len(self._busy) > self.request_limit:
+            self.shed()
+        return len(self._busy) <= self.request_limit
+
+    def shed(self) -> bool:
+        """Drop the clients that are slow to send or to read. False if there were none."""
+        laggards = [connection for connection in self._busy if connection.lagging]
+        for connection in laggards:
+            connection.drop("The request was coming too slowly, and the server is full.")
+        return bool(laggards)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._now += TICK_SECONDS
+            self._expire(self._opening, STALL_SECONDS)
+            self._expire(self._idle, self._keep_alive_seconds)
+            for connection in list(self._busy):
+                connection.tick()
+
+    def _expire(self, state: dict[Connection, float], seconds: float) -> None:
+        while state and state[oldest := next(iter(state))] < self._now - seconds:
+            oldest.drop(f"No whole request came in {seconds:g} s.")
+
+    def _move(self, connection: Connection, state: dict[Connection, float]) -> None:
+        if connection not in state:
+            self.remove(connection)
+            state[connection] = self._now

@@ -3,25 +3,26 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
+from typing import cast
 
 import uvicorn
 
 from vlserve.config import Settings
 from vlserve.errors import UsageError
-from vlserve.http.access import is_loopback
-from vlserve.http.connections import Http
-from vlserve.http.exchange import STALL_SECONDS, App
+from vlserve.http.connections import STALL_SECONDS, Connections, connection_limit
+from vlserve.http.exchange import App
+from vlserve.http.protocol import Http
+from vlserve.http.rebinding import is_loopback
 from vlserve.resources import raise_file_limit
 
 log = logging.getLogger(__name__)
 
 BACKLOG = 2048
-# Longer than a client's or a load balancer's, so it is never we who close a connection in use.
-KEEP_ALIVE_SECONDS = 75
 # For the last bytes of replies, once the requests have ended.
 FLUSH_SECONDS = 3
 
@@ -72,10 +73,16 @@ def stop_signals() -> asyncio.Queue[int]:
 
 
 @contextlib.asynccontextmanager
-async def hosting(app: App, listener: socket.socket) -> AsyncIterator[None]:
+async def hosting(
+    app: App, listener: socket.socket, settings: Settings
+) -> AsyncIterator[Connections]:
+    connections = Connections(connection_limit(settings), settings.keep_alive_timeout)
+    if connections.request_limit < settings.max_num_seqs + settings.max_queued_requests:
+        message = "The limit on open files allows %d requests at once. Raise it with `ulimit -n`."
+        log.warning(message, connections.request_limit)
     config = uvicorn.Config(
         app,
-        http=Http,
+        http=cast(type[Http], functools.partial(Http, connections)),
         interface="asgi3",
         lifespan="off",
         ws="none",
@@ -84,16 +91,17 @@ async def hosting(app: App, listener: socket.socket) -> AsyncIterator[None]:
         proxy_headers=False,
         server_header=False,
         backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=FLUSH_SECONDS,
     )
     server = _Uvicorn(config)
     serving = asyncio.create_task(server.serve([listener]))
+    watching = asyncio.create_task(connections.watch())
     try:
-        yield
+        yield connections
     finally:
         server.should_exit = True
         await serving
+        watching.cancel()
 
 
 class _Uvicorn(uvicorn.Server):
