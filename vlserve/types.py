@@ -74,6 +74,9 @@ class Prompt(Struct, frozen=True):
     token_ids: tuple[int, ...]
     spans: tuple[ImageSpan, ...] = ()
     pixels: dict[str, Pixels] = {}  # by digest
+    cache_salt: str = ""  # prompts share cached work only with those of the same salt
+    # The text that the pictured pages hold. It is a source of drafts, never the model's input.
+    text_layer: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.token_ids:
@@ -92,7 +95,33 @@ class Prompt(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         """About how much memory holding this prompt takes."""
-        return 40 * len(self.token_ids) + sum(len(p.data) for p in self.pixels.values())
+        tokens = len(self.token_ids) + len(self.text_layer)
+        return 40 * tokens + sum(len(p.data) for p in self.pixels.values())
+
+
+class RepetitionDetection(Struct, frozen=True):
+    """The output ends once it closes with `min_count` copies of one block of tokens."""
+
+    min_size: int
+    max_size: int
+    min_count: int
+
+
+class NoRepeat(Struct, frozen=True):
+    """A token is banned if it would complete a run of `size` tokens that the output has."""
+
+    size: int
+    window: int = 0  # only runs within this many latest tokens count; 0 is all of the output
+    whitelist: tuple[int, ...] = ()  # never banned
+
+
+class ThinkingBudget(Struct, frozen=True):
+    """After `tokens` tokens of reasoning, the tokens of `end` are forced."""
+
+    tokens: int
+    start: tuple[int, ...]
+    end: tuple[int, ...]
+    opened: bool = False  # the prompt ends within the reasoning
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -112,3 +141,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()  # the checkpoint's too, unless `ignore_eos`
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     grammar: str | None = None  # llguidance's serialised form, already validated
+    prompt_logprobs: int | None = None  # as `logprobs`, for each prompt token but the first
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output never holds
+    no_repeat: NoRepeat | None = None
+    repetition_detection: RepetitionDetection | None = None
+    thinking_budget: ThinkingBudget | None = None
+    prediction: tuple[int, ...] = ()  # the answer that the client expects: a source of drafts
