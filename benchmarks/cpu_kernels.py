@@ -17,7 +17,7 @@ import torch
 from benchmarks.limits import Limits, seconds
 from vlserve.kernels import cpu
 from vlserve.kernels.cpu.backend import CpuKernels
-from vlserve.kernels.interface import Block, Linear, Norm
+from vlserve.kernels.interface import DenseLayer, Heads, Linear, Norm
 from vlserve.kernels.selfcheck import Inputs, Shapes
 
 LAYERS, VOCABULARY, PATCHES, HEAD = 30, 49280, 1024, 64
@@ -57,7 +57,9 @@ def weight(outputs: int, inputs: int) -> torch.Tensor:
     return (torch.randn(outputs, inputs) * 0.02).bfloat16()
 
 
-def block(kernels: CpuKernels, heads: int, kv_heads: int, inner: int, vision: bool) -> Block:
+def dense_layer(
+    kernels: CpuKernels, heads: int, kv_heads: int, inner: int, vision: bool
+) -> DenseLayer:
     width = heads * HEAD
     norm = Norm(torch.ones(width), torch.zeros(width) if vision else None, 1e-6)
     qkv, out, down = (
@@ -66,23 +68,23 @@ def block(kernels: CpuKernels, heads: int, kv_heads: int, inner: int, vision: bo
     )
     up = kernels.pack(weight(inner if vision else 2 * inner, width), gated=not vision)
     activation = "gelu_tanh" if vision else "silu"
-    return Block(norm, qkv, out, norm, up, down, activation, heads, kv_heads, HEAD)
+    return DenseLayer(norm, qkv, Heads(heads, kv_heads, HEAD), out, norm, up, activation, down)
 
 
-def linears(blocks: list[Block]) -> list[Linear]:
-    return [linear for b in blocks for linear in (b.qkv, b.out, b.up, b.down)]
+def linears(layers: list[DenseLayer]) -> list[Linear]:
+    return [linear for b in layers for linear in (b.qkv, b.out, b.up, b.down)]
 
 
 def operations(weights: list[Linear]) -> int:
     """For one token."""
-    return sum(2 * w.inputs * w.outputs * (1 + w.gated) for w in weights)
+    return sum(2 * w.parameters for w in weights)
 
 
 def vision(kernels: CpuKernels) -> Work:
-    layer, hidden = block(kernels, 12, 12, 3072, vision=True), torch.randn(PATCHES, 12 * HEAD)
+    layer, hidden = dense_layer(kernels, 12, 12, 3072, vision=True), torch.randn(PATCHES, 12 * HEAD)
     return Work(
         "vision layer",
-        lambda: kernels.vision_block(hidden, layer, [0, PATCHES], None),
+        lambda: kernels.fuse_vision(layer)(hidden, [0, PATCHES], None),
         products=PATCHES * operations(linears([layer])),
         attention=4 * PATCHES * hidden.numel(),
         nbytes=0,
@@ -90,15 +92,15 @@ def vision(kernels: CpuKernels) -> Work:
 
 
 def steps(kernels: CpuKernels) -> Iterator[Work]:
-    blocks = [block(kernels, 9, 3, 1536, vision=False) for _ in range(LAYERS)]
+    layers = [dense_layer(kernels, 9, 3, 1536, vision=False) for _ in range(LAYERS)]
     head = kernels.pack(weight(VOCABULARY, 9 * HEAD))
-    caches = [kernels.allocate_cache(700, 16, 3, HEAD) for _ in blocks]
-    for layer in caches:
-        layer.keys.zero_()
-        layer.values.zero_()
-    decode = kernels.fuse_decoder(blocks, caches)
+    caches = [kernels.allocate_cache(700, 16, 3, HEAD) for _ in layers]
+    for pages in caches:
+        pages.keys.zero_()
+        pages.values.zero_()
+    decode = kernels.fuse_decoder(layers, caches)
     inputs = Inputs(kernels, Shapes(9 * HEAD, 9, 3, HEAD), torch.float32)
-    weights = sum(len(linear.weight.memory) for linear in [*linears(blocks), head])
+    weights = sum(len(linear.weight.memory) for linear in [*linears(layers), head])
 
     def step(name: str, seqs: int, cached: int, new: int) -> Work:
         tables = np.arange(seqs * -(-(cached + new) // 16), dtype=np.int32).reshape(seqs, -1)
@@ -107,7 +109,7 @@ def steps(kernels: CpuKernels) -> Iterator[Work]:
         return Work(
             name,
             lambda: kernels.logits(decode(hidden, batch, 0, LAYERS)[:seqs], head),
-            products=seqs * (new * operations(linears(blocks)) + operations([head])),
+            products=seqs * (new * operations(linears(layers)) + operations([head])),
             attention=4 * LAYERS * hidden.numel() * (cached + (new + 1) / 2),
             nbytes=weights + LAYERS * seqs * cached * kernels.cache_bytes(3, HEAD),
         )

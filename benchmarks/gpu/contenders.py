@@ -13,9 +13,9 @@ from vlserve.engine.core import Engine
 from vlserve.engine.runner.gpu_runner import GpuRunner
 from vlserve.engine.runner.model_runner import ModelRunner
 from vlserve.kernels.select import choose_device, select_kernels
+from vlserve.layers.weights import RandomWeights
 from vlserve.messages import FromEngine, Stepped, Submit
 from vlserve.models import build_model
-from vlserve.models.random_weights import RandomWeights
 from vlserve.spec import Checkpoint
 from vlserve.types import Grid, ImageSpan, Pixels, Prompt, SamplingParams
 

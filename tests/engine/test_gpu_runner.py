@@ -133,7 +133,7 @@ def test_nan_fails_its_own_row_though_padded_rows_read_it():
     ]
     index = next(i for i in range(1, 7) if sum(expected[0][i].token in s for s in said) == 1)
     with torch.inference_mode():
-        gpu.decoder.embeddings[expected[0][index].token] = torch.nan
+        gpu.model.embeddings[expected[0][index].token] = torch.nan
     failed, *others = Driver(gpu).run(*requests)
     assert failed[-1].error == "non_finite"
     assert_same([failed[:-1], *others], [expected[0][: len(failed) - 1], *expected[1:]])

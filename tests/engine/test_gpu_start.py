@@ -17,8 +17,8 @@ from vlserve.engine.runner import profile_run
 from vlserve.engine.runner.graphs import DecodeGraphs, buckets
 from vlserve.errors import UsageError
 from vlserve.kernels.selfcheck import Mismatch, Shapes
+from vlserve.layers.weights import RandomWeights
 from vlserve.models import build_model
-from vlserve.models.random_weights import RandomWeights
 
 LLAMA = "llama"
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 4

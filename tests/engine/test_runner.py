@@ -61,7 +61,7 @@ def exhaust_memory():
     torch.empty(1 << 60, dtype=torch.uint8)
 
 
-@pytest.mark.parametrize("kernel", ["vision_block", "logits"])
+@pytest.mark.parametrize("kernel", ["fuse_vision", "logits"])
 def test_a_step_that_runs_out_of_memory_comes_again_smaller_and_loses_nothing(kernel, monkeypatch):
     runner = load(tiny_checkpoint("qwen3_vl"), deterministic=True)
     requests = mixed_requests("qwen3_vl", max_tokens=5)

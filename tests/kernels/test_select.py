@@ -99,8 +99,12 @@ def test_a_cpu_uses_bfloat16_only_where_it_multiplies_it(monkeypatch, products, 
 
 @native
 def test_a_native_kernel_that_is_wrong_is_not_used(monkeypatch, caplog):
-    right = cpu.CpuKernels.vision_block
-    monkeypatch.setattr(cpu.CpuKernels, "vision_block", lambda *args: right(*args) * 1.05)
+    right = cpu.CpuKernels.fuse_vision
+
+    def wrong(kernels, layer):
+        return lambda *args: right(kernels, layer)(*args) * 1.05
+
+    monkeypatch.setattr(cpu.CpuKernels, "fuse_vision", wrong)
     assert type(choose()) is Kernels
     assert "vision_block kernel failed the self-check" in caplog.text
     with pytest.raises(UsageError, match="vision_block kernel failed the self-check"):
@@ -109,7 +113,8 @@ def test_a_native_kernel_that_is_wrong_is_not_used(monkeypatch, caplog):
 
 def faulty(operation, spoil, replaceable=True):
     def wrong(*args):
-        return spoil(getattr(Kernels, operation)(*args), *args)
+        right = getattr(Kernels, operation)(*args)
+        return right if operation in args[0].replaced else spoil(right, *args)
 
     members = {
         operation: wrong,
@@ -122,7 +127,7 @@ def does_not_compile(*_):
     raise RuntimeError("at line 1\n  some source\nout of resource: shared memory")
 
 
-def loses_values(queries, kernels, qkv, block, cache, batch):
+def loses_values(queries, kernels, qkv, heads, cache, batch):
     cache.values.flatten(0, 1)[batch.slots.long()] = 0
     return queries
 

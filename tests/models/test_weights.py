@@ -9,8 +9,8 @@ from tests.support.published import PUBLISHED, published
 from vlserve.checkpoint import describe
 from vlserve.errors import UsageError
 from vlserve.kernels.reference import Kernels
+from vlserve.layers.weights import Weights
 from vlserve.models import build_model
-from vlserve.models.weights import Weights
 
 NAME = "visual.blocks.1.attn.proj.weight"
 
@@ -86,8 +86,9 @@ def test_published_tensors_load_with_none_missing_or_left_over(name):
             tensors[pattern.replace(".N.", f".{index}.")] = torch.empty(sizes, device="meta")
     checkpoint = describe(name, folder)
     model = build_model(checkpoint, Weights(tensors, Kernels(torch.device("meta"), torch.bfloat16)))
-    assert len(model.decoder.blocks) == checkpoint.text.layers >= 28
-    assert len(model.tower.blocks) == checkpoint.vision.layers >= 24
-    for block in (model.decoder.blocks[0], model.tower.blocks[0]):
-        sizes = [size for x in (block.qkv, block.up, block.down) for size in x.weight.shape]
+    assert len(model.layers) == checkpoint.text.layers >= 28
+    assert len(model.tower.layers) == checkpoint.vision.layers >= 24
+    for layer in (model.layers[0], model.tower.layers[0]):
+        linears = (layer.mixer.qkv, layer.mlp.up, layer.mlp.down)
+        sizes = [size for x in linears for size in x.weight.shape]
         assert not any(size % 8 for size in sizes), "cuBLAS would use a slow kernel"

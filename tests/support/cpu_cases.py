@@ -1,10 +1,11 @@
 """Seeded, ragged work for the CPU kernels, built the same for them and for the reference."""
 
+import dataclasses
 import random
 
 import torch
 
-from vlserve.kernels.interface import Block
+from vlserve.kernels.interface import DenseLayer
 from vlserve.kernels.reference import Kernels
 from vlserve.kernels.selfcheck import Inputs, Shapes
 
@@ -54,33 +55,23 @@ def random_spans(seed):
     return [(draw.choice(cached), draw.choice([1, 1, 2, 7, 13, 35])) for _ in range(count)]
 
 
-def block(source, *, vision=False, gated=True, activation="silu"):
-    shapes = source.shapes
-    width, dim, inner = shapes.hidden, shapes.head_dim, 2 * shapes.hidden + 5
-    kv_heads = shapes.heads if vision else shapes.kv_heads
-    head_norms = [source.norm(dim) for _ in "qk"] if shapes.qk_norm and not vision else []
-    return Block(
+def dense_layer(source, *, vision=False, gated=True, activation="silu"):
+    width, inner = source.shapes.hidden, 2 * source.shapes.hidden + 5
+    heads = vision_heads(source) if vision else source.heads()
+    return DenseLayer(
         source.norm(width, bias=vision),
-        source.linear(width, (shapes.heads + 2 * kv_heads) * dim),
-        source.linear(shapes.heads * dim, width),
+        source.linear(width, heads.qkv_width),
+        heads,
+        source.linear(heads.queries * heads.dim, width),
         source.norm(width, bias=vision),
         source.linear(width, inner * (1 + gated), gated),
-        source.linear(inner, width),
         activation,
-        shapes.heads,
-        kv_heads,
-        dim,
-        *head_norms,
+        source.linear(inner, width),
     )
 
 
-def decoder_layer(kernels, hidden, layer, cache, batch):
-    """One operation at a time."""
-    qkv = kernels.linear(kernels.norm(hidden, layer.attention_norm), layer.qkv)
-    q = kernels.rotate_and_cache(qkv, layer, cache, batch)
-    x = kernels.linear(kernels.paged_attention(q, cache, batch), layer.out)
-    hidden, x = kernels.add_norm(hidden, x, layer.mlp_norm)
-    return hidden + kernels.linear(kernels.linear(x, layer.up, layer.activation), layer.down)
+def vision_heads(source):
+    return dataclasses.replace(source.heads(), kv=source.shapes.heads)
 
 
 def spoiled_cache(kernels, shapes, blocks):

@@ -19,8 +19,8 @@ from vlserve.engine.runner.cuda_device import Memory
 from vlserve.engine.runner.gpu_runner import GpuRunner
 from vlserve.kernels import select
 from vlserve.kernels.gpu.base import GpuKernels
+from vlserve.layers.weights import TensorFiles, Weights
 from vlserve.models import build_model
-from vlserve.models.weights import TensorFiles, Weights
 
 ON_GPU = torch.cuda.is_available() and not select.interpreting()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")

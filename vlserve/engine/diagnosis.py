@@ -19,8 +19,9 @@ from vlserve.errors import UsageError
 from vlserve.kernels import cpu, select
 from vlserve.kernels.reference import Kernels
 from vlserve.kernels.selfcheck import Check, Inputs, Shapes, checks, summarize
-from vlserve.models.decoder import Decoder
-from vlserve.models.random_weights import RandomWeights
+from vlserve.layers.layer import Room
+from vlserve.layers.weights import RandomWeights
+from vlserve.models.transformer import Transformer
 from vlserve.resources import available_memory, usable_cores
 from vlserve.spec import TextSpec
 
@@ -147,9 +148,9 @@ def check_graphs(kernels: Kernels, shapes: Shapes, card: CudaDevice) -> float:
         qk_norm=shapes.qk_norm,
     )
     with torch.inference_mode():
-        decoder = Decoder(spec, 0, RandomWeights(kernels))
-        decoder.allocate(9, shapes.block_size)
-        return DecodeGraphs(decoder, card, 8, spec.max_positions).verify()
+        model = Transformer(spec, RandomWeights(kernels))
+        model.allocate(Room(9, shapes.block_size))
+        return DecodeGraphs(model, card, 8, spec.max_positions).verify()
 
 
 def _gpu_rows(

@@ -4,6 +4,7 @@ The operations themselves are the methods of `reference.Kernels`. Every other ba
 it, overrides what it does faster, and is tested against it.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,6 +25,10 @@ class Linear:
     outputs: int  # of a gated weight: after gating
     gated: bool = False
 
+    @property
+    def parameters(self) -> int:
+        return self.inputs * self.outputs * (1 + self.gated)
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -35,21 +40,30 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Block:
-    """One pre-norm transformer layer, of the decoder or of a vision tower."""
-
-    attention_norm: Norm
-    qkv: Linear  # outputs are all query heads, then key heads, then value heads
-    out: Linear
-    mlp_norm: Norm
-    up: Linear  # gated or plain
-    down: Linear
-    activation: Activation
-    heads: int
-    kv_heads: int
-    head_dim: int
+class Heads:
+    queries: int
+    kv: int
+    dim: int
     q_norm: Norm | None = None  # per head, before the rotation
     k_norm: Norm | None = None
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.queries + 2 * self.kv) * self.dim
+
+
+@dataclass(frozen=True)
+class DenseLayer:
+    """Plain attention and a dense MLP, each after a norm: what a fused loop can run."""
+
+    mixer_norm: Norm
+    qkv: Linear
+    heads: Heads
+    out: Linear
+    mlp_norm: Norm
+    up: Linear
+    activation: Activation
+    down: Linear
 
 
 @dataclass(frozen=True)
@@ -104,3 +118,7 @@ class FusedDecoder(Protocol):
 
         It calls the kernels' `tick` as it goes.
         """
+
+
+# The same for one layer of a tower, given its runs' starts and their rotation.
+FusedVision = Callable[[Tensor, Sequence[int], Rotation | None], Tensor]

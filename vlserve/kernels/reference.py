@@ -9,7 +9,17 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlserve.kernels.interface import Batch, Block, FusedDecoder, LayerCache, Linear, Norm, Rotation
+from vlserve.kernels.interface import (
+    Batch,
+    DenseLayer,
+    FusedDecoder,
+    FusedVision,
+    Heads,
+    LayerCache,
+    Linear,
+    Norm,
+    Rotation,
+)
 from vlserve.spec import Activation
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -106,17 +116,14 @@ class Kernels:
         keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for _ in "kv")
         return LayerCache(keys, values, block_size)
 
-    def prepare(self, batch: Batch, block: Block, cache: LayerCache) -> None:
-        """Called once for each step, before any layer, with the first layer and its cache."""
+    def prepare(self, batch: Batch, heads: Heads, cache: LayerCache) -> None:
+        """Called once for each step, before any layer, with the first heads and cache."""
 
     def rotate_and_cache(
-        self, qkv: Tensor, block: Block, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, heads: Heads, cache: LayerCache, batch: Batch
     ) -> Tensor:
         """Store this step's keys and values. Returns the queries, [tokens, heads, head_dim]."""
-        heads = qkv.view(len(qkv), -1, block.head_dim)
-        q, k, v = heads.split_with_sizes([block.heads, block.kv_heads, block.kv_heads], dim=1)
-        if block.q_norm is not None and block.k_norm is not None:
-            q, k = Kernels.norm(self, q, block.q_norm), Kernels.norm(self, k, block.k_norm)
+        q, k, v = self._split(qkv, heads)
         written = batch.slots >= 0
         slots = batch.slots[written].long()
         cache.keys.flatten(0, 1)[slots] = rotate(k, batch.rotation)[written]
@@ -139,10 +146,10 @@ class Kernels:
         return out.flatten(1)
 
     def vision_attention(
-        self, qkv: Tensor, block: Block, starts: Sequence[int], rotation: Rotation | None
+        self, qkv: Tensor, heads: Heads, starts: Sequence[int], rotation: Rotation | None
     ) -> Tensor:
         """Full attention within each run [starts[i], starts[i + 1]): [tokens, heads * head_dim]."""
-        q, k, v = qkv.view(len(qkv), 3, block.heads, block.head_dim).unbind(1)
+        q, k, v = self._split(qkv, heads)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
         out = q.new_empty(q.shape)
@@ -151,26 +158,22 @@ class Kernels:
                 out[rows] = _attend(q[rows], k[start:stop], v[start:stop], None)
         return out.flatten(1)
 
-    def vision_block(
-        self, hidden: Tensor, block: Block, starts: Sequence[int], rotation: Rotation | None
-    ) -> Tensor:
-        """One layer of any vision tower on the residual stream, maybe in place."""
-        qkv = self.linear(self.norm(hidden, block.attention_norm), block.qkv)
-        self.tick()
-        attended = self.vision_attention(qkv, block, starts, rotation)
-        out = torch.empty_like(hidden)
-        for rows in self.slabs(0, len(hidden)):
-            x = self.linear(attended[rows], block.out)
-            residual, x = self.add_norm(hidden[rows], x, block.mlp_norm)
-            x = self.linear(self.linear(x, block.up, block.activation), block.down)
-            torch.add(residual, x, out=out[rows])
-        return out
-
     def fuse_decoder(
-        self, blocks: Sequence[Block], caches: Sequence[LayerCache]
+        self, layers: Sequence[DenseLayer], caches: Sequence[LayerCache]
     ) -> FusedDecoder | None:
         """A back end that runs whole decoder layers in one call offers that here."""
         return None
+
+    def fuse_vision(self, layer: DenseLayer) -> FusedVision | None:
+        return None
+
+    def _split(self, qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries and keys, after any norms, and values: [tokens, heads, head_dim]."""
+        counts = [heads.queries, heads.kv, heads.kv]
+        q, k, v = qkv.view(len(qkv), -1, heads.dim).split_with_sizes(counts, dim=1)
+        if heads.q_norm is not None and heads.k_norm is not None:
+            q, k = Kernels.norm(self, q, heads.q_norm), Kernels.norm(self, k, heads.k_norm)
+        return q, k, v
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -12,7 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlserve.kernels.interface import Batch, Block, HostBatch, LayerCache, Linear, Norm, Rotation
+from vlserve.kernels.interface import (
+    Batch,
+    DenseLayer,
+    Heads,
+    HostBatch,
+    LayerCache,
+    Linear,
+    Norm,
+    Rotation,
+)
 from vlserve.kernels.reference import Kernels
 from vlserve.spec import Activation, Checkpoint
 
@@ -75,31 +84,25 @@ class Inputs:
         angles = self._random.uniform(-4, 4, (tokens, head_dim // 2)).astype(np.float32)
         return Rotation(self.kernels.upload(np.cos(angles)), self.kernels.upload(np.sin(angles)))
 
-    def block(self, heads: int, kv_heads: int, head_dim: int, qk_norm: bool = False) -> Block:
-        """Its heads are real, and its residual stream is narrow so that it is quick to make."""
-        hidden = 32
-        head_norms = [self.norm(head_dim) for _ in "qk"] if qk_norm else []
-        return Block(
-            self.norm(hidden),
-            self.linear(hidden, (heads + 2 * kv_heads) * head_dim),
-            self.linear(heads * head_dim, hidden),
-            self.norm(hidden),
-            self.linear(hidden, 4 * hidden, gated=True),
-            self.linear(2 * hidden, hidden),
-            "silu",
-            heads,
-            kv_heads,
-            head_dim,
-            *head_norms,
-        )
+    def heads(self) -> Heads:
+        shapes = self.shapes
+        norms = [self.norm(shapes.head_dim) for _ in "qk"] if shapes.qk_norm else []
+        return Heads(shapes.heads, shapes.kv_heads, shapes.head_dim, *norms)
 
-    def qkv(self, tokens: int, block: Block) -> Tensor:
-        return self.values(tokens, (block.heads + 2 * block.kv_heads) * block.head_dim)
+    def layer(self, heads: Heads, width: int = 32) -> DenseLayer:
+        """Its residual stream is narrow, so that it is quick to make."""
+        qkv = self.linear(width, heads.qkv_width)
+        out = self.linear(heads.queries * heads.dim, width)
+        up, down = self.linear(width, 4 * width, gated=True), self.linear(2 * width, width)
+        return DenseLayer(self.norm(width), qkv, heads, out, self.norm(width), up, "silu", down)
 
-    def step(self, spans: Sequence[Span]) -> tuple[Block, LayerCache, Batch]:
+    def qkv(self, tokens: int, heads: Heads) -> Tensor:
+        return self.values(tokens, heads.qkv_width)
+
+    def step(self, spans: Sequence[Span]) -> tuple[Heads, LayerCache, Batch]:
         """A step whose history is cached in scattered blocks. Every other slot holds NaN."""
         kernels, shapes = self.kernels, self.shapes
-        block = self.block(shapes.heads, shapes.kv_heads, shapes.head_dim, shapes.qk_norm)
+        heads = self.heads()
         counts = [-(-(cached + new) // shapes.block_size) for cached, new in spans]
         # Block 0 pads the tables, so it stays NaN.
         order = self._random.permutation(sum(counts)) + 1
@@ -114,9 +117,9 @@ class Inputs:
             history = self.batch([(0, cached) for cached, _ in spans], tables)
             # Where the layout is the reference's, a reader is checked without its writer.
             writer = type(kernels) if _overrides(kernels, "allocate_cache") else Kernels
-            qkv = self.qkv(len(history.slots), block)
-            writer.rotate_and_cache(kernels, qkv, block, cache, history)
-        return block, cache, self.batch(spans, tables)
+            qkv = self.qkv(len(history.slots), heads)
+            writer.rotate_and_cache(kernels, qkv, heads, cache, history)
+        return heads, cache, self.batch(spans, tables)
 
     def batch(self, spans: Sequence[Span], tables: np.ndarray) -> Batch:
         size = self.shapes.block_size
@@ -210,10 +213,10 @@ def checks(kernels: Kernels, shapes: Shapes, deterministic: bool = False) -> lis
     for dim in shapes.vision_head_dims:
         run = partial(attend_runs, head_dim=dim, starts=(0, 4, 140))
         found.append(Check(f"vision_attention_{dim}", ("vision_attention",), run))
-    if shapes.vision_head_dims and _overrides(kernels, "vision_block"):
-        found.append(Check("vision_block", (), _vision_block))
+    if shapes.vision_head_dims and _overrides(kernels, "fuse_vision"):
+        found.append(Check("vision_block", (), _fused_vision))
     if _overrides(kernels, "fuse_decoder"):
-        found.append(Check("fused_decoder", (), partial(_decoder_layer, spans=mixed)))
+        found.append(Check("fused_decoder", (), partial(_fused_decoder, spans=mixed)))
     if deterministic:
         found.append(Invariance("linear_invariance", (), _linear_twice))
         found.append(Invariance("attention_invariance", (), _attend_twice))
@@ -222,19 +225,20 @@ def checks(kernels: Kernels, shapes: Shapes, deterministic: bool = False) -> lis
 
 def attend(inputs: Inputs, spans: Sequence[Span]) -> Tensor:
     kernels = inputs.kernels
-    block, cache, batch = inputs.step(spans)
-    kernels.prepare(batch, block, cache)
-    q = kernels.rotate_and_cache(inputs.qkv(len(batch.slots), block), block, cache, batch)
+    heads, cache, batch = inputs.step(spans)
+    kernels.prepare(batch, heads, cache)
+    q = kernels.rotate_and_cache(inputs.qkv(len(batch.slots), heads), heads, cache, batch)
     return kernels.paged_attention(q, cache, batch)
 
 
 def attend_runs(inputs: Inputs, head_dim: int, starts: Sequence[int]) -> Tensor:
-    """With and without a rotation."""
-    heads, tokens = inputs.shapes.vision_heads, starts[-1]
-    block = inputs.block(heads, heads, head_dim)
-    qkv = inputs.qkv(tokens, block)
-    rotations = (inputs.rotation(tokens, head_dim), None)
-    return torch.cat([inputs.kernels.vision_attention(qkv, block, starts, r) for r in rotations])
+    """With a rotation and without, then with norms on the heads."""
+    count, tokens = inputs.shapes.vision_heads, starts[-1]
+    plain = Heads(count, count, head_dim)
+    normed = Heads(count, count, head_dim, inputs.norm(head_dim), inputs.norm(head_dim))
+    qkv, rotation = inputs.qkv(tokens, plain), inputs.rotation(tokens, head_dim)
+    cases = ((plain, rotation), (plain, None), (normed, rotation))
+    return torch.cat([inputs.kernels.vision_attention(qkv, h, starts, r) for h, r in cases])
 
 
 def _norm(inputs: Inputs, bias: bool) -> Tensor:
@@ -257,27 +261,53 @@ def _linear(inputs: Inputs, activation: Activation | None, gated: bool) -> Tenso
 
 def _rotate(inputs: Inputs) -> Tensor:
     """The queries. The keys and values are checked by attending to them."""
-    block, cache, batch = inputs.step([(0, 3)])
-    return inputs.kernels.rotate_and_cache(inputs.qkv(3, block), block, cache, batch)
+    heads, cache, batch = inputs.step([(0, 3)])
+    return inputs.kernels.rotate_and_cache(inputs.qkv(3, heads), heads, cache, batch)
 
 
-def _vision_block(inputs: Inputs) -> Tensor:
-    heads, dim = 2, inputs.shapes.vision_head_dims[0]
-    block = inputs.block(heads, heads, dim)
-    hidden = inputs.values(40, block.qkv.inputs)
-    return inputs.kernels.vision_block(hidden, block, (0, 4, 40), inputs.rotation(40, dim))
+def vision_layer(
+    kernels: Kernels,
+    hidden: Tensor,
+    layer: DenseLayer,
+    starts: Sequence[int],
+    rotation: Rotation | None,
+) -> Tensor:
+    """What `fuse_vision` must equal."""
+    qkv = kernels.linear(kernels.norm(hidden, layer.mixer_norm), layer.qkv)
+    x = kernels.vision_attention(qkv, layer.heads, starts, rotation)
+    return _after_attention(kernels, hidden, layer, x)
 
 
-def _decoder_layer(inputs: Inputs, spans: Sequence[Span]) -> Tensor:
+def decoder_layer(
+    kernels: Kernels, hidden: Tensor, layer: DenseLayer, cache: LayerCache, batch: Batch
+) -> Tensor:
+    """What `fuse_decoder` must equal."""
+    qkv = kernels.linear(kernels.norm(hidden, layer.mixer_norm), layer.qkv)
+    q = kernels.rotate_and_cache(qkv, layer.heads, cache, batch)
+    return _after_attention(kernels, hidden, layer, kernels.paged_attention(q, cache, batch))
+
+
+def _after_attention(kernels: Kernels, hidden: Tensor, layer: DenseLayer, x: Tensor) -> Tensor:
+    hidden, x = kernels.add_norm(hidden, kernels.linear(x, layer.out), layer.mlp_norm)
+    return hidden + kernels.linear(kernels.linear(x, layer.up, layer.activation), layer.down)
+
+
+def _fused_vision(inputs: Inputs) -> Tensor:
+    kernels, dim = inputs.kernels, inputs.shapes.vision_head_dims[0]
+    layer = inputs.layer(Heads(2, 2, dim))
+    hidden, runs = inputs.values(40, layer.qkv.inputs), ((0, 4, 40), inputs.rotation(40, dim))
+    fused = kernels.fuse_vision(layer)
+    return fused(hidden, *runs) if fused else vision_layer(kernels, hidden, layer, *runs)
+
+
+def _fused_decoder(inputs: Inputs, spans: Sequence[Span]) -> Tensor:
     kernels = inputs.kernels
-    block, cache, batch = inputs.step(spans)
-    hidden = inputs.values(len(batch.slots), block.qkv.inputs)
-    if (fused := kernels.fuse_decoder([block], [cache])) is not None:
+    heads, cache, batch = inputs.step(spans)
+    layer = inputs.layer(heads)
+    hidden = inputs.values(len(batch.slots), layer.qkv.inputs)
+    if fused := kernels.fuse_decoder([layer], [cache]):
         return fused(hidden, batch, 0, 1)
-    qkv = kernels.linear(kernels.norm(hidden, block.attention_norm), block.qkv)
-    x = kernels.paged_attention(kernels.rotate_and_cache(qkv, block, cache, batch), cache, batch)
-    hidden, x = kernels.add_norm(hidden, kernels.linear(x, block.out), block.mlp_norm)
-    return hidden + kernels.linear(kernels.linear(x, block.up, block.activation), block.down)
+    return decoder_layer(kernels, hidden, layer, cache, batch)
 
 
 def _linear_twice(inputs: Inputs) -> Tensor:
@@ -289,8 +319,8 @@ def _linear_twice(inputs: Inputs) -> Tensor:
 def _attend_twice(inputs: Inputs) -> Tensor:
     """A token amid a prefill chunk in a mixed step, then as a decode on its own."""
     kernels = inputs.kernels
-    block, cache, batch = inputs.step([(0, 3), (120, 10)])
-    q = kernels.rotate_and_cache(inputs.qkv(13, block), block, cache, batch)
+    heads, cache, batch = inputs.step([(0, 3), (120, 10)])
+    q = kernels.rotate_and_cache(inputs.qkv(13, heads), heads, cache, batch)
     assert batch.host is not None
     decode = inputs.batch([(125, 1)], batch.host.block_tables[1:])
     batched = kernels.paged_attention(q, cache, batch)[8]

@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
-from vlserve.kernels.interface import Block
+from vlserve.kernels.interface import Heads
+from vlserve.layers.attention import Runs, VisionAttention
+from vlserve.layers.layer import Layer
+from vlserve.layers.weights import Weights
 from vlserve.models.tower import Encoding, Tower
-from vlserve.models.weights import Weights
 from vlserve.spec import VisionSpec
 from vlserve.types import Grid, Pixels
 
@@ -22,7 +24,7 @@ class Idefics3Tower(Tower):
         table = weights.take(f"{ROOT}.embeddings.position_embedding.weight", side * side, width)
         self.positions = self.kernels.place(self.in_token_order(table.view(side, side, width)))
         layers = (f"{ROOT}.encoder.layers.{i}" for i in range(spec.layers))
-        self.blocks = [_block(spec, weights, name) for name in layers]
+        self.layers = [_layer(spec, weights, name) for name in layers]
         self.norm = weights.norm(f"{ROOT}.post_layernorm", width, spec.norm_eps, bias=True)
         self.projection = weights.linear(
             {"model.connector.modality_projection.proj": outputs},
@@ -40,19 +42,18 @@ class Idefics3Tower(Tower):
         return self.kernels.linear(normed.view(encoding.grid.tokens, -1), self.projection)
 
 
-def _block(spec: VisionSpec, weights: Weights, name: str) -> Block:
-    width, inner = spec.hidden_size, spec.intermediate_size
-    qkv = {f"{name}.self_attn.{part}_proj": width for part in "qkv"}
-    up, down = weights.mlp([f"{name}.mlp.fc1", f"{name}.mlp.fc2"], width, inner, bias=True)
-    return Block(
-        attention_norm=weights.norm(f"{name}.layer_norm1", width, spec.norm_eps, bias=True),
-        qkv=weights.linear(qkv, width, bias=True),
-        out=weights.linear({f"{name}.self_attn.out_proj": width}, width, bias=True),
-        mlp_norm=weights.norm(f"{name}.layer_norm2", width, spec.norm_eps, bias=True),
-        up=up,
-        down=down,
-        activation=spec.activation,
-        heads=spec.heads,
-        kv_heads=spec.heads,
-        head_dim=width // spec.heads,
+def _layer(spec: VisionSpec, weights: Weights, name: str) -> Layer[Runs]:
+    width = spec.hidden_size
+    attention = VisionAttention(
+        weights.kernels,
+        weights.linear({f"{name}.self_attn.{x}_proj": width for x in "qkv"}, width, bias=True),
+        Heads(spec.heads, spec.heads, width // spec.heads),
+        weights.linear({f"{name}.self_attn.out_proj": width}, width, bias=True),
+    )
+    mlp = [f"{name}.mlp.fc1", f"{name}.mlp.fc2"]
+    return Layer(
+        weights.norm(f"{name}.layer_norm1", width, spec.norm_eps, bias=True),
+        attention,
+        weights.norm(f"{name}.layer_norm2", width, spec.norm_eps, bias=True),
+        weights.mlp(mlp, (width, spec.intermediate_size, width), spec.activation, bias=True),
     )

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from vlserve.kernels.interface import Block, Linear, Norm
-from vlserve.models.rotary import patch_rotary
+from vlserve.kernels.interface import Heads, Norm
+from vlserve.layers.attention import Runs, VisionAttention
+from vlserve.layers.layer import Layer
+from vlserve.layers.mlp import Mlp
+from vlserve.layers.rotary import patch_rotary
+from vlserve.layers.weights import Weights
 from vlserve.models.tower import Encoding, Tower
-from vlserve.models.weights import Weights
 from vlserve.spec import VisionSpec
 from vlserve.types import Grid, Pixels
 
@@ -19,8 +21,7 @@ class Merger:
     """Turns one token's patches into its embedding. The norm is over a patch or a whole token."""
 
     norm: Norm
-    up: Linear
-    down: Linear
+    mlp: Mlp
 
 
 class Qwen2Tower(Tower):
@@ -39,7 +40,7 @@ class Qwen2Tower(Tower):
         self.patch_embedding = weights.linear(
             {f"{root}.patch_embed.proj": width}, *shape, bias=self.patch_bias
         )
-        self.blocks = [self._block(weights, f"{root}.blocks.{i}") for i in range(spec.layers)]
+        self.layers = [self._layer(weights, f"{root}.blocks.{i}") for i in range(spec.layers)]
         self.merger = self.load_merger(weights, f"{root}.merger", width, outputs)
         self.rotary = patch_rotary(spec.rope_theta, width // spec.heads, self.kernels.device)
 
@@ -55,40 +56,29 @@ class Qwen2Tower(Tower):
         return self.run_merger(self.merger, encoding)
 
     def run_merger(self, merger: Merger, encoding: Encoding) -> Tensor:
-        kernels = self.kernels
-        tokens = encoding.hidden.view(encoding.grid.tokens, -1)
-        merged = []
-        for rows in kernels.slabs(0, len(tokens)):
-            x = kernels.norm(tokens[rows].view(-1, len(merger.norm.weight)), merger.norm)
-            x = kernels.linear(x.view(-1, merger.up.inputs), merger.up, "gelu")
-            merged.append(kernels.linear(x, merger.down))
-        return torch.cat(merged)
+        x = self.kernels.norm(encoding.hidden.view(-1, len(merger.norm.weight)), merger.norm)
+        return merger.mlp(x.view(encoding.grid.tokens, -1))
 
     def load_merger(self, weights: Weights, name: str, norm_size: int, outputs: int) -> Merger:
-        norm, up, down = (f"{name}.{part}" for part in self.merger_names)
+        norm, *mlp = (f"{name}.{part}" for part in self.merger_names)
         width = self.spec.hidden_size * self.spec.merge_size**2
         return Merger(
             weights.norm(norm, norm_size, self.spec.norm_eps, bias=self.layer_norm),
-            weights.linear({up: width}, width, bias=True),
-            weights.linear({down: outputs}, width, bias=True),
+            weights.mlp(mlp, (width, width, outputs), "gelu", bias=True),
         )
 
-    def _block(self, weights: Weights, name: str) -> Block:
-        spec = self.spec
-        width, inner = spec.hidden_size, spec.intermediate_size
+    def _layer(self, weights: Weights, name: str) -> Layer[Runs]:
+        spec, width = self.spec, self.spec.hidden_size
+        attention = VisionAttention(
+            self.kernels,
+            weights.linear({f"{name}.attn.qkv": 3 * width}, width, bias=True),
+            Heads(spec.heads, spec.heads, width // spec.heads),
+            weights.linear({f"{name}.attn.proj": width}, width, bias=True),
+        )
         mlp = [f"{name}.mlp.{part}" for part in self.mlp_names]
-        up, down = weights.mlp(mlp, width, inner, bias=True)
-        return Block(
-            attention_norm=weights.norm(
-                f"{name}.norm1", width, spec.norm_eps, bias=self.layer_norm
-            ),
-            qkv=weights.linear({f"{name}.attn.qkv": 3 * width}, width, bias=True),
-            out=weights.linear({f"{name}.attn.proj": width}, width, bias=True),
-            mlp_norm=weights.norm(f"{name}.norm2", width, spec.norm_eps, bias=self.layer_norm),
-            up=up,
-            down=down,
-            activation=spec.activation,
-            heads=spec.heads,
-            kv_heads=spec.heads,
-            head_dim=width // spec.heads,
+        return Layer(
+            weights.norm(f"{name}.norm1", width, spec.norm_eps, bias=self.layer_norm),
+            attention,
+            weights.norm(f"{name}.norm2", width, spec.norm_eps, bias=self.layer_norm),
+            weights.mlp(mlp, (width, spec.intermediate_size, width), spec.activation, bias=True),
         )

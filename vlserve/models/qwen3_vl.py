@@ -4,9 +4,9 @@ import math
 
 import torch.nn.functional as F
 
+from vlserve.layers.weights import Weights
 from vlserve.models.qwen2_vl import Qwen2Tower
 from vlserve.models.tower import Encoding
-from vlserve.models.weights import Weights
 from vlserve.spec import VisionSpec
 from vlserve.types import Grid, Pixels
 

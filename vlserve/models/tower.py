@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlserve.kernels.interface import Block, Linear, Rotation
+from vlserve.kernels.interface import Linear, Rotation
 from vlserve.kernels.reference import Kernels
+from vlserve.layers.attention import Runs, as_dense
+from vlserve.layers.layer import Layer, run_layers
 from vlserve.spec import VisionSpec
 from vlserve.types import Grid, Pixels
 
@@ -30,10 +32,10 @@ class Encoding:
 
 
 class Tower(ABC):
-    """A family fills in `patch_embedding` and `blocks`, and says how patches become tokens."""
+    """A family fills in `patch_embedding` and `layers`, and says how patches become tokens."""
 
     patch_embedding: Linear
-    blocks: list[Block]
+    layers: list[Layer[Runs]]
 
     def __init__(self, spec: VisionSpec, kernels: Kernels) -> None:
         self.spec = spec
@@ -48,10 +50,11 @@ class Tower(ABC):
 
     def advance(self, encoding: Encoding) -> None:
         """Run the next layer."""
-        block, starts = self.blocks[encoding.stage], self.runs(encoding)
-        encoding.hidden = self.kernels.vision_block(
-            encoding.hidden, block, starts, encoding.rotation
-        )
+        layer, runs = self.layers[encoding.stage], Runs(self.runs(encoding), encoding.rotation)
+        if (dense := as_dense(layer)) and (fused := self.kernels.fuse_vision(dense)):
+            encoding.hidden = fused(encoding.hidden, *runs)
+        else:
+            encoding.hidden = run_layers(self.kernels, [layer], encoding.hidden, runs)
         if encoding.hidden.dtype == torch.float16:
             # Qwen2.5-VL's last layer overflows on large images, and a norm makes infinity NaN.
             largest = torch.finfo(torch.float16).max

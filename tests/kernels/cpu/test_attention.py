@@ -10,12 +10,12 @@ from tests.support.cpu_cases import (
     ATTENTION_ERROR,
     HEAD_DIMS,
     assert_close,
-    block,
     both,
     inputs,
     random_shapes,
     random_spans,
     spoiled_cache,
+    vision_heads,
 )
 from vlserve.kernels.cpu.backend import CpuKernels
 from vlserve.kernels.interface import Rotation
@@ -43,30 +43,30 @@ def test_vision_attention_matches_the_reference(kernels, head_dim):
     starts = [0, *itertools.accumulate(lengths)]
 
     def run(source):
-        layer = block(source, vision=True)
-        qkv = source.qkv(starts[-1], layer)
+        heads = vision_heads(source)
+        qkv = source.qkv(starts[-1], heads)
         rotations = [None, source.rotation(starts[-1], head_dim)]
         return torch.cat(
-            [source.kernels.vision_attention(qkv, layer, starts, r) for r in rotations]
+            [source.kernels.vision_attention(qkv, heads, starts, r) for r in rotations]
         )
 
     assert_close(kernels, *both(kernels, Shapes(32, 2, 2, head_dim), run), ATTENTION_ERROR)
 
 
 def test_a_dominant_score_in_any_span_takes_all_the_weight(kernels):
-    layer = block(inputs(kernels, Shapes(32, 1, 1, 16)), vision=True)
+    heads = vision_heads(inputs(kernels, Shapes(32, 1, 1, 16)))
     for winner in (0, 300, 599):
         qkv = torch.zeros(600, 3, 16)
         qkv[:, 0], qkv[:, 1], qkv[winner, 1], qkv[winner, 2] = 64, -64, 64, 3
-        result = kernels.vision_attention(qkv.flatten(1), layer, [0, 600], None)
+        result = kernels.vision_attention(qkv.flatten(1), heads, [0, 600], None)
         torch.testing.assert_close(result, torch.full((600, 16), 3.0))
 
 
 def in_chunks(kernels, shapes, ends, poison=None):
     """One sequence's attention, with its tokens fed up to each of `ends` in turn."""
     source = inputs(kernels, shapes)
-    layer, tokens = block(source), ends[-1]
-    qkv, angles = source.qkv(tokens, layer), source.rotation(tokens, shapes.head_dim)
+    heads, tokens = source.heads(), ends[-1]
+    qkv, angles = source.qkv(tokens, heads), source.rotation(tokens, shapes.head_dim)
     if poison is not None:
         qkv[poison] = torch.nan
     blocks = -(-tokens // shapes.block_size)
@@ -76,7 +76,7 @@ def in_chunks(kernels, shapes, ends, poison=None):
     for start, stop in itertools.pairwise([0, *ends]):
         rotation = Rotation(angles.cos[start:stop], angles.sin[start:stop])
         batch = dataclasses.replace(source.batch([(start, stop - start)], table), rotation=rotation)
-        q = kernels.rotate_and_cache(qkv[start:stop], layer, cache, batch)
+        q = kernels.rotate_and_cache(qkv[start:stop], heads, cache, batch)
         results.append(kernels.paged_attention(q, cache, batch))
     return torch.cat(results)
 
@@ -101,20 +101,20 @@ def test_a_nan_in_the_cache_reaches_every_later_token(kernels, part):
 
 def test_a_nan_stays_within_its_window(kernels):
     source = inputs(kernels, Shapes(32, 2, 2, 72))
-    layer = block(source, vision=True)
-    qkv, starts = source.qkv(30, layer), [0, 7, 12, 30]
-    clean = kernels.vision_attention(qkv, layer, starts, None)
+    heads = vision_heads(source)
+    qkv, starts = source.qkv(30, heads), [0, 7, 12, 30]
+    clean = kernels.vision_attention(qkv, heads, starts, None)
     qkv[7:12] = torch.nan
-    result = kernels.vision_attention(qkv, layer, starts, None)
+    result = kernels.vision_attention(qkv, heads, starts, None)
     assert result[7:12].isnan().all()
     assert torch.equal(result[:7], clean[:7]) and torch.equal(result[12:], clean[12:])
 
 
 def test_padding_rows_write_nothing_and_give_zeros(kernels):
     source = inputs(kernels, Shapes(32, 2, 1, 16))
-    layer, cache = block(source), spoiled_cache(kernels, source.shapes, 1)
+    heads, cache = source.heads(), spoiled_cache(kernels, source.shapes, 1)
     batch = source.batch([(0, 3)], np.zeros((1, 1), np.int32))
     batch.slots[:], batch.lengths[0], batch.query_starts[1] = -1, 0, 1
-    q = kernels.rotate_and_cache(source.qkv(3, layer), layer, cache, batch)
+    q = kernels.rotate_and_cache(source.qkv(3, heads), heads, cache, batch)
     assert cache.keys.isnan().all() and cache.values.isnan().all()
     assert not kernels.paged_attention(q, cache, batch).any()

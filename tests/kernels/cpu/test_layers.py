@@ -13,16 +13,16 @@ from tests.support.cpu_cases import (
     ATTENTION_ERROR,
     PRODUCT_ERROR,
     assert_close,
-    block,
     both,
-    decoder_layer,
+    dense_layer,
     inputs,
     random_shapes,
     spoiled_cache,
 )
 from vlserve.kernels.cpu import backend, memory
 from vlserve.kernels.cpu.backend import CpuKernels
-from vlserve.kernels.selfcheck import Shapes
+from vlserve.kernels.interface import Heads
+from vlserve.kernels.selfcheck import Shapes, decoder_layer, vision_layer
 
 SMALL = Shapes(40, 4, 2, 16)
 
@@ -32,7 +32,7 @@ def decoder(source, lengths):
     shapes = source.shapes
     width = -(-max(lengths) // shapes.block_size)
     tables = np.arange(len(lengths) * width, dtype=np.int32).reshape(-1, width)
-    layers = [block(source) for _ in range(2)]
+    layers = [dense_layer(source) for _ in range(2)]
     caches = [spoiled_cache(source.kernels, shapes, tables.size) for _ in layers]
     batch = source.batch([(0, length) for length in lengths], tables)
     return layers, caches, batch, source.values(sum(lengths), shapes.hidden)
@@ -63,10 +63,12 @@ def test_a_vision_layer_matches_the_reference(kernels, seed):
     starts = [[0, 5], [0, 64, 70, 134], [0, 420], [0, 100, 390, 391]][seed]
 
     def run(source):
-        layer = block(source, vision=True, gated=seed == 0, activation=ACTIVATIONS[seed])
-        rotation = source.rotation(starts[-1], layer.head_dim) if seed % 2 else None
+        layer = dense_layer(source, vision=True, gated=seed == 0, activation=ACTIVATIONS[seed])
+        rotation = source.rotation(starts[-1], layer.heads.dim) if seed % 2 else None
         hidden = source.values(starts[-1], source.shapes.hidden)
-        return source.kernels.vision_block(hidden, layer, starts, rotation)
+        if source.kernels is kernels:
+            return kernels.fuse_vision(layer)(hidden, starts, rotation)
+        return vision_layer(source.kernels, hidden, layer, starts, rotation)
 
     results = both(kernels, dataclasses.replace(random_shapes(seed), heads=2), run)
     assert_close(kernels, *results, PRODUCT_ERROR, ATTENTION_ERROR)
@@ -147,9 +149,11 @@ def test_tensors_of_the_wrong_shape_or_type_are_refused(instruction_set):
         lambda: fused(hidden, batch, 0, 3),
         lambda: fused(hidden, dataclasses.replace(batch, slots=batch.slots.long()), 0, 2),
         lambda: kernels.linear(hidden[:, 1:], layers[0].qkv),
-        lambda: kernels.vision_block(hidden, layers[0], [0, 6], None),
-        lambda: kernels.vision_block(hidden, layers[0], [0, 7, 5], None),
-        lambda: kernels.fuse_decoder([dataclasses.replace(layers[0], heads=6)], caches[:1]),
+        lambda: kernels.fuse_vision(layers[0])(hidden, [0, 6], None),
+        lambda: kernels.fuse_vision(layers[0])(hidden, [0, 7, 5], None),
+        lambda: kernels.fuse_decoder(
+            [dataclasses.replace(layers[0], heads=Heads(6, 2, 16))], caches[:1]
+        ),
         lambda: CpuKernels(instruction_set, "float32").fuse_decoder(layers, caches),
     ]:
         with pytest.raises(ValueError):
@@ -158,7 +162,7 @@ def test_tensors_of_the_wrong_shape_or_type_are_refused(instruction_set):
 
 def test_running_out_of_memory_is_a_memory_error(instruction_set):
     kernels = CpuKernels(instruction_set, "auto")
-    layer = block(inputs(kernels, Shapes(4, 8, 8, 256)), vision=True)
+    layer = dense_layer(inputs(kernels, Shapes(4, 8, 8, 256)), vision=True)
     hidden, starts = torch.ones(200_000, 4), range(0, 200_001, 16)
     limits = resource.getrlimit(resource.RLIMIT_AS)
     gc.collect()
@@ -166,9 +170,9 @@ def test_running_out_of_memory_is_a_memory_error(instruction_set):
     resource.setrlimit(resource.RLIMIT_AS, (room, limits[1]))
     try:
         with pytest.raises(MemoryError):
-            kernels.vision_block(hidden, layer, starts, None)
+            kernels.fuse_vision(layer)(hidden, starts, None)
         with pytest.raises(MemoryError):
             memory.allocate(1 << 30)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
-    assert kernels.vision_block(hidden[:16], layer, [0, 16], None).isfinite().all()
+    assert kernels.fuse_vision(layer)(hidden[:16], [0, 16], None).isfinite().all()

@@ -75,12 +75,12 @@ def test_a_token_has_the_same_bits_in_any_chunk_when_deterministic():
 def test_only_the_given_slots_are_written():
     kernels = back_end("triton", SMALL, HALF)
     inputs = Inputs(kernels, SMALL, kernels.dtype)
-    block, _, batch = inputs.step([(0, 4)])
+    heads, _, batch = inputs.step([(0, 4)])
     # The cache is a view, so that a write at slot -1 would show.
     whole = kernels.allocate_cache(4, 16, 1, 16)
     cache = LayerCache(whole.keys.zero_()[1:], whole.values.zero_()[1:], 16)
     batch = replace(batch, slots=kernels.upload(np.array([47, -1, 0, -1], np.int32)))
-    kernels.rotate_and_cache(inputs.qkv(4, block), block, cache, batch)
+    kernels.rotate_and_cache(inputs.qkv(4, heads), heads, cache, batch)
     for tensor in (whole.keys, whole.values):
         assert tensor.view(64, -1).any(1).nonzero().flatten().tolist() == [16, 63]
 
@@ -89,11 +89,11 @@ def test_nan_in_a_context_reaches_that_sequence_and_no_other():
     shapes = Shapes(32, 2, 1, 128)
     for kernels in attention_back_ends(shapes, HALF):
         inputs = Inputs(kernels, shapes, kernels.dtype)
-        block, cache, batch = inputs.step([(140, 1), (5, 1), (5, 2), (5, 2)])
+        heads, cache, batch = inputs.step([(140, 1), (5, 1), (5, 2), (5, 2)])
         for seq in (0, 2):
             cache.keys[int(batch.host.block_tables[seq, 0]), 3] = torch.nan
-        kernels.prepare(batch, block, cache)
-        q = kernels.rotate_and_cache(inputs.qkv(6, block), block, cache, batch)
+        kernels.prepare(batch, heads, cache)
+        q = kernels.rotate_and_cache(inputs.qkv(6, heads), heads, cache, batch)
         finite = kernels.paged_attention(q, cache, batch).isfinite().all(1)
         assert finite.tolist() == [False, True, False, False, True, True]
 
@@ -102,13 +102,13 @@ def test_a_cache_may_hold_more_elements_than_32_bits_count():
     """Only the last block is touched, so on a CPU the rest takes no memory."""
     kernels = back_end("triton", SMALL, HALF)
     inputs = Inputs(kernels, SMALL, kernels.dtype)
-    block, small, batch = inputs.step([(0, 1), (0, 3)])
+    heads, small, batch = inputs.step([(0, 1), (0, 3)])
     blocks = (1 << 31) // (16 * 16) + 3
-    qkv = inputs.qkv(4, block)
+    qkv = inputs.qkv(4, heads)
     large = kernels.allocate_cache(blocks, 16, 1, 16)
     far = inputs.batch([(0, 1), (0, 3)], batch.host.block_tables + np.int32(blocks - 3))
     results = [
-        kernels.paged_attention(kernels.rotate_and_cache(qkv, block, cache, step), cache, step)
+        kernels.paged_attention(kernels.rotate_and_cache(qkv, heads, cache, step), cache, step)
         for cache, step in [(small, batch), (large, replace(far, rotation=batch.rotation))]
     ]
     assert torch.equal(*results)

@@ -32,7 +32,7 @@ class Embeddings:
         while encoding.stage < stop:
             tower.advance(encoding)
             tower.kernels.tick()
-        if encoding.stage == len(tower.blocks):
+        if encoding.stage == len(tower.layers):
             self._whole[digest] = tower.finish(encoding)
         else:
             self._paused[digest] = encoding

@@ -26,9 +26,9 @@ from vlserve.engine.sampling.sampler import Drawn
 from vlserve.errors import UsageError
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.kernels.selfcheck import summarize
+from vlserve.layers.layer import Room
 from vlserve.messages import Chunk, Sample, Step
-from vlserve.models import Model
-from vlserve.models.decoder import Output
+from vlserve.models.interface import Model, Output
 from vlserve.models.tower import Tower
 from vlserve.spec import Checkpoint
 
@@ -56,7 +56,7 @@ class GpuRunner(ModelRunner):
         model: Model,
         card: CudaDevice | None = None,
     ) -> None:
-        kernels = model.decoder.kernels
+        kernels = model.kernels
         self.card = card or CudaDevice(kernels.device)
         self.graphs: DecodeGraphs | None = None
         self._in_flight: deque[InFlight] = deque()
@@ -129,7 +129,7 @@ class GpuRunner(ModelRunner):
         if tower is not None:
             # The watchdog hears nothing while the host waits, and on a slow card one layer of the
             # largest image takes seconds.
-            budget = tokens // 2 * len(tower.blocks)
+            budget = tokens // 2 * len(tower.layers)
             # The largest image may take half of what the weights leave.
             limit = (self._allowance(loaded) + loaded.held) // 2
             while cached > memory.SMALLEST_ENCODER_CACHE and not self._fits(tower, cached, limit):
@@ -150,7 +150,7 @@ class GpuRunner(ModelRunner):
         self.graphs = None
         card.release()
         spare = self._allowance(loaded) - loaded.held - working - HEADROOM
-        if spare < settings.block_size * self.decoder.token_bytes:
+        if spare < settings.block_size * self.model.keeps.token_bytes:
             raise self._too_large(limits, loaded, size(working + HEADROOM))
         log.info(
             "GPU memory: %s for the weights, %s for the largest step, up to %s for the KV cache",
@@ -176,7 +176,7 @@ class GpuRunner(ModelRunner):
     def _hold_images(self, tower: Tower, cached: int) -> object:
         """A full embedding cache, and the largest image with its activations."""
         kernels = self.kernels
-        shape = (1 + self.decoder.deepstack_levels, cached, self.decoder.spec.hidden_size)
+        shape = (1 + len(tower.spec.deepstack_layers), cached, self.model.spec.hidden_size)
         full = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
         return full, profile_run.encode_largest(tower, memory.longest_span(tower, cached))
 
@@ -185,9 +185,9 @@ class GpuRunner(ModelRunner):
         settings, tower = self.settings, self.model.tower
         # No context outgrows the cache, and the model's own may be too long even to rehearse.
         room = settings.kv_cache_memory_bytes or self._allowance(loaded) - loaded.held
-        context = settings.max_model_len or self.decoder.spec.max_positions
-        context = min(context, max(settings.block_size, room // self.decoder.token_bytes))
-        self.decoder.allocate(1, settings.block_size)
+        context = settings.max_model_len or self.model.spec.max_positions
+        context = min(context, max(settings.block_size, room // self.model.keeps.token_bytes))
+        self.model.allocate(Room(1, settings.block_size))
         self._capture(limits.max_num_seqs, context, verify=False)
         images = tower and self._hold_images(tower, limits.encoder_cache_tokens)
         # Only the reference's attention takes memory that grows with the context.
@@ -209,7 +209,7 @@ class GpuRunner(ModelRunner):
         if self._eager:
             return
         try:
-            self.graphs = DecodeGraphs(self.decoder, self.card, seqs, context)
+            self.graphs = DecodeGraphs(self.model, self.card, seqs, context)
             if verify:
                 self.graphs.verify()
         except Exception as error:  # Running out of memory too: eager steps need less.

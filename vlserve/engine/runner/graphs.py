@@ -16,7 +16,7 @@ from vlserve.engine.runner.inputs import Inputs
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.kernels.interface import Batch, HostBatch, Rotation
 from vlserve.kernels.selfcheck import require_close, tolerance
-from vlserve.models.decoder import Decoder, Output
+from vlserve.models.interface import Model, Output
 
 # Above this, launching is a small part of a step.
 LARGEST_BUCKET = 256
@@ -33,20 +33,20 @@ def buckets(max_seqs: int) -> list[int]:
 class DecodeGraphs:
     """Valid until the decoder's cache is replaced."""
 
-    def __init__(self, decoder: Decoder, card: CudaDevice, max_seqs: int, max_length: int) -> None:
-        assert isinstance(decoder.kernels, GpuKernels)
+    def __init__(self, model: Model, card: CudaDevice, max_seqs: int, max_length: int) -> None:
+        assert isinstance(model.kernels, GpuKernels)
         self.sizes = buckets(max_seqs)
-        self._decoder = decoder
-        self._kernels = kernels = decoder.kernels
+        self._model = model
+        self._kernels = kernels = model.kernels
         self._max_length = max_length
         largest, device = self.sizes[-1], kernels.device
-        blocks = -(-max_length // decoder.caches[0].block_size)
+        blocks = -(-max_length // model.caches[0].block_size)
         integers = partial(torch.zeros, dtype=torch.int32, device=device)
         self._token_ids = integers(largest, dtype=torch.int64)
         self._rows = integers(5, largest)
         self._tables = integers(largest, blocks)
         self._query_starts = torch.arange(largest + 1, dtype=torch.int32, device=device)
-        self._logits = torch.zeros(largest, decoder.spec.vocab_size, device=device)
+        self._logits = torch.zeros(largest, model.spec.vocab_size, device=device)
         self._sums = torch.zeros(largest, device=device)
         self._no_rotation = Rotation(self._sums[:0], self._sums[:0])
 
@@ -70,7 +70,7 @@ class DecodeGraphs:
         # A padded row keeps an earlier token, which is as valid as any.
         self._token_ids[:seqs] = token_ids
         batch = self._batch(self._fill(inputs, size), self._no_rotation)
-        self._kernels.prepare(batch, self._decoder.blocks[0], self._decoder.caches[0])
+        self._model.prepare(batch)
         self._replays[size]()
         return Output(self._logits[:seqs], self._sums[:seqs])
 
@@ -79,10 +79,10 @@ class DecodeGraphs:
 
         Gives the largest error, or raises `Mismatch`.
         """
-        blocks = min(len(self._decoder.caches[0].keys), self.sizes[-1] + 1)
-        shape = self._decoder.caches[0].keys[:blocks].shape
+        blocks = min(len(self._model.caches[0].keys), self.sizes[-1] + 1)
+        shape = self._model.caches[0].keys[:blocks].shape
         history = torch.arange(shape.numel(), device=self._kernels.device).sin().view(shape)
-        for cache in self._decoder.caches:
+        for cache in self._model.caches:
             cache.keys[:blocks] = cache.values[:blocks] = history
         errors = [0.0]
         # Each bucket's fewest sequences, so its most padding.
@@ -130,19 +130,19 @@ class DecodeGraphs:
     def _forward(self, host: HostBatch) -> None:
         """What a graph records."""
         size = len(host.lengths)
-        batch = self._batch(host, self._decoder.rotary(self._rows[POSITIONS, :size]))
-        output = self._decoder.forward(self._token_ids[:size], batch)
+        batch = self._batch(host, self._model.rotary(self._rows[POSITIONS, :size]))
+        output = self._model.forward(self._token_ids[:size], batch)
         self._logits[:size], self._sums[:size] = output
 
     def _trial(self, seqs: int) -> Inputs:
         """Decodes of ragged lengths. All have block 0 as their history, then one of their own."""
-        block_size = self._decoder.caches[0].block_size
+        block_size = self._model.caches[0].block_size
         rows = np.arange(seqs, dtype=np.int32)
         last = (300 + 37 * rows) % min(self._max_length, 400)
         tables = np.zeros((seqs, last.max(initial=0) // block_size + 1), np.int32)
         tables[rows, last // block_size] = rows + 1
         return Inputs(
-            token_ids=(rows.astype(np.int64) + 1) % self._decoder.spec.vocab_size,
+            token_ids=(rows.astype(np.int64) + 1) % self._model.spec.vocab_size,
             positions=np.tile(last.astype(np.int64), (3, 1)),
             slots=(rows + 1) * block_size + last % block_size,
             batch=HostBatch(np.arange(seqs + 1, dtype=np.int32), last + 1, tables),

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from vlserve.config import GIB, MIB, Settings
 from vlserve.errors import UsageError
-from vlserve.kernels.interface import Block
-from vlserve.models import Model
+from vlserve.models.interface import Model
 from vlserve.models.tower import Tower
 
 log = logging.getLogger(__name__)
@@ -53,14 +52,14 @@ def step_limits(
 
 
 def cpu_limits(settings: Settings, model: Model, free: int) -> Limits:
-    flops = 2 * sum(map(block_parameters, model.decoder.blocks))
+    flops = 2 * model.parameters
     tokens = min(max(2 ** round(math.log2(CPU_STEP_FLOPS / flops)), 64), 2048)
     tower, budget, cached = model.tower, 1, ENCODER_CACHE_TOKENS
     if tower is not None:
-        flops = 2 * block_parameters(tower.blocks[0]) * tower.spec.merge_size**2
-        budget = max(1, min(int(CPU_STEP_FLOPS / flops), 4096 * len(tower.blocks)))
+        flops = 2 * tower.layers[0].parameters * tower.spec.merge_size**2
+        budget = max(1, min(int(CPU_STEP_FLOPS / flops), 4096 * len(tower.layers)))
         if tower.spec.tile_size:
-            tile = longest_span(tower, cached) * len(tower.blocks)
+            tile = longest_span(tower, cached) * len(tower.layers)
             budget = budget // tile * tile or budget
         while cached > SMALLEST_ENCODER_CACHE and image_bytes(model, cached) > free // 3:
             cached //= 2
@@ -81,7 +80,7 @@ def image_bytes(model: Model, encoder_cache_tokens: int) -> int:
     if model.tower is None:
         return 0
     spec = model.tower.spec
-    embedding = model.decoder.spec.hidden_size * (1 + len(spec.deepstack_layers))
+    embedding = model.spec.hidden_size * (1 + len(spec.deepstack_layers))
     pixels = 3 * spec.temporal_patch_size * spec.patch_size**2
     patch = 12 * spec.hidden_size + 2 * pixels
     span = longest_span(model.tower, encoder_cache_tokens)
@@ -92,29 +91,28 @@ def image_bytes(model: Model, encoder_cache_tokens: int) -> int:
 
 def step_bytes(model: Model, limits: Limits, context: int) -> int:
     """The largest step's activations, one context gathered from the cache, and the sampler."""
-    spec = model.decoder.spec
+    spec = model.spec
     heads = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
     token = 4 * (4 * spec.hidden_size + 3 * heads + 4 * spec.intermediate_size)
-    gathered = context * (8 * spec.kv_heads * spec.head_dim + 6 * model.decoder.kernels.slab_rows)
+    gathered = context * (8 * spec.kv_heads * spec.head_dim + 6 * model.kernels.slab_rows)
     sampler = limits.max_num_seqs * spec.vocab_size * SAMPLER_BYTES
     return limits.max_num_batched_tokens * token + gathered + sampler
 
 
 def cpu_cache_budget(settings: Settings, model: Model, limits: Limits, free: int) -> CacheBudget:
     """By default, half of what is left at most: the front end and its queue share this memory."""
-    decoder = model.decoder
-    context = settings.max_model_len or decoder.spec.max_positions
-    context = min(context, decoder.spec.max_positions, free // decoder.token_bytes)
+    context = settings.max_model_len or model.spec.max_positions
+    context = min(context, model.spec.max_positions, free // model.keeps.token_bytes)
     working = step_bytes(model, limits, context) + image_bytes(model, limits.encoder_cache_tokens)
     spare = free - working - HEADROOM
-    if spare < settings.block_size * decoder.token_bytes:
+    if spare < settings.block_size * model.keeps.token_bytes:
         raise UsageError(
             f"not enough memory: {size(free)} is free beside the weights, and the largest step "
             f"needs {size(working + HEADROOM)}; lower --max-num-seqs ({limits.max_num_seqs}) or "
             f"--max-num-batched-tokens ({limits.max_num_batched_tokens}), or add memory"
         )
     # A larger model earns a larger cache: as much as its decoder takes in 16 bits.
-    wanted = max(GIB, 2 * sum(map(block_parameters, decoder.blocks)))
+    wanted = max(GIB, 2 * model.parameters)
     return CacheBudget(min(wanted, spare // 2), spare)
 
 
@@ -152,11 +150,6 @@ def size_cache(
     if held < context:
         log.info("The context is lowered from %d to %d tokens, what the cache holds", context, held)
     return blocks, min(held, context)
-
-
-def block_parameters(block: Block) -> int:
-    linears = (block.qkv, block.out, block.up, block.down)
-    return sum(linear.inputs * linear.outputs * (1 + linear.gated) for linear in linears)
 
 
 def size(count: int) -> str:

@@ -25,10 +25,11 @@ from vlserve.errors import UsageError
 from vlserve.kernels.interface import Batch
 from vlserve.kernels.reference import Kernels
 from vlserve.kernels.select import select_kernels
+from vlserve.layers.layer import Room
+from vlserve.layers.weights import TensorFiles, Weights
 from vlserve.messages import Capacity, Chunk, Sample, Step
-from vlserve.models import Model, build_model
-from vlserve.models.decoder import ImageRows, Output
-from vlserve.models.weights import TensorFiles, Weights
+from vlserve.models import build_model
+from vlserve.models.interface import ImageRows, Model, Output
 from vlserve.resources import available_memory, usable_cores
 from vlserve.spec import Checkpoint
 from vlserve.types import Prompt, SamplingParams
@@ -56,24 +57,23 @@ class ModelRunner:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, model: Model) -> None:
         self.settings = settings
         self.model = model
-        self.decoder = model.decoder
-        self.kernels = model.decoder.kernels
+        self.kernels = model.kernels
         self.sampler = Sampler(Grammars(checkpoint), self.kernels.upload)
         self.sequences: dict[int, SequenceState] = {}
         self.results: deque[list[Sample]] = deque()
         if model.tower is not None:
             self.embeddings = Embeddings(model.tower)
         limits = self.limits()
-        token_bytes, budget = self.decoder.token_bytes, self.cache_budget(limits)
+        token_bytes, budget = self.model.keeps.token_bytes, self.cache_budget(limits)
         blocks, context = memory.size_cache(
             settings, checkpoint.text.max_positions, token_bytes, budget, limits.max_num_seqs
         )
-        self.decoder.allocate(blocks, settings.block_size)
+        self.model.allocate(Room(blocks, settings.block_size))
         self.capacity = Capacity(
             num_blocks=blocks,
             block_size=settings.block_size,
             max_model_len=context,
-            encoder_stages=len(model.tower.blocks) if model.tower else 1,
+            encoder_stages=len(model.tower.layers) if model.tower else 1,
             lookahead=self.lookahead,
             details=self.kernels.describe(),
             **dataclasses.asdict(limits),
@@ -87,7 +87,7 @@ class ModelRunner:
         return memory.cpu_cache_budget(self.settings, self.model, limits, available_memory())
 
     def add(self, seq: int, prompt: Prompt, params: SamplingParams, output: Sequence[int]) -> None:
-        mrope = self.decoder.spec.mrope_section is not None
+        mrope = self.model.spec.mrope_section is not None
         self.sequences[seq] = SequenceState(prompt, params, output, mrope)
 
     def remove(self, seq: int) -> None:
@@ -127,7 +127,7 @@ class ModelRunner:
             lengths=upload(host.lengths),
             block_tables=upload(host.block_tables),
             slots=upload(inputs.slots),
-            rotation=self.decoder.rotary(upload(inputs.positions)),
+            rotation=self.model.rotary(upload(inputs.positions)),
             max_query=inputs.max_query,
             max_length=inputs.max_length,
             host=host,
@@ -137,7 +137,7 @@ class ModelRunner:
             ImageRows(image.rows, self.embeddings[image.digest][:, image.tokens])
             for image in inputs.images
         ]
-        return self.decoder.forward(self.token_ids(inputs), batch, sampled, images)
+        return self.model.forward(self.token_ids(inputs), batch, sampled, images)
 
     def token_ids(self, inputs: Inputs) -> Tensor:
         return self.kernels.upload(inputs.token_ids)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vlserve.kernels.cpu import library as c
-from vlserve.kernels.interface import Batch, Block, LayerCache, Norm, Rotation
+from vlserve.kernels.interface import Batch, DenseLayer, Heads, LayerCache, Norm, Rotation
 
 
 @dataclass(frozen=True)
@@ -48,37 +48,28 @@ def norm(source: Norm | None, width: int) -> c.Norm:
     return c.Norm(address(source.weight, width), bias, source.eps)
 
 
-def heads(
-    queries: int, kv: int, dim: int, q_norm: Norm | None = None, k_norm: Norm | None = None
-) -> c.Heads:
+def heads(source: Heads) -> c.Heads:
+    queries, kv, dim = source.queries, source.kv, source.dim
     require(0 < dim <= c.LARGEST_HEAD, f"heads of size {dim} are over {c.LARGEST_HEAD}")
     require(0 < kv <= queries and queries % kv == 0, "query heads do not divide among KV heads")
-    return c.Heads(queries, kv, dim, norm(q_norm, dim), norm(k_norm, dim))
+    return c.Heads(queries, kv, dim, norm(source.q_norm, dim), norm(source.k_norm, dim))
 
 
-def heads_of(source: Block) -> c.Heads:
-    return heads(source.heads, source.kv_heads, source.head_dim, source.q_norm, source.k_norm)
-
-
-def qkv_width(source: Block) -> int:
-    return (source.heads + 2 * source.kv_heads) * source.head_dim
-
-
-def block(source: Block) -> c.Block:
+def layer(source: DenseLayer) -> c.Layer:
     width, inner = source.qkv.inputs, source.up.outputs
     linears = (source.qkv, source.out, source.up, source.down)
     shapes = [
-        (width, qkv_width(source)),
-        (source.heads * source.head_dim, width),
+        (width, source.heads.qkv_width),
+        (source.heads.queries * source.heads.dim, width),
         (width, inner),
         (inner, width),
     ]
-    require([(x.inputs, x.outputs) for x in linears] == shapes, "a block's weights do not chain")
-    return c.Block(
-        norm(source.attention_norm, width),
+    require([(x.inputs, x.outputs) for x in linears] == shapes, "a layer's weights do not chain")
+    return c.Layer(
+        norm(source.mixer_norm, width),
         norm(source.mlp_norm, width),
         *(linear.weight.native for linear in linears),
-        heads_of(source),
+        heads(source.heads),
         c.ACTIVATIONS[source.activation],
     )
 

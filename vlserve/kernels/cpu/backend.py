@@ -12,7 +12,17 @@ from torch import Tensor
 from vlserve.kernels.cpu import arguments, memory
 from vlserve.kernels.cpu import library as c
 from vlserve.kernels.cpu.arguments import Packed, address, padded, require
-from vlserve.kernels.interface import Batch, Block, FusedDecoder, LayerCache, Linear, Norm, Rotation
+from vlserve.kernels.interface import (
+    Batch,
+    DenseLayer,
+    FusedDecoder,
+    FusedVision,
+    Heads,
+    LayerCache,
+    Linear,
+    Norm,
+    Rotation,
+)
 from vlserve.kernels.reference import Kernels
 from vlserve.spec import Activation
 
@@ -110,24 +120,24 @@ class CpuKernels(Kernels):
         return LayerCache(keys, values, block_size)
 
     def rotate_and_cache(
-        self, qkv: Tensor, block: Block, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, heads: Heads, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        heads = arguments.heads_of(block)
-        q = qkv.new_empty(len(qkv), block.heads, block.head_dim)
+        native = arguments.heads(heads)
+        q = qkv.new_empty(len(qkv), heads.queries, heads.dim)
         self._call(
             "vl_rotate_and_cache",
             qkv.numel(),
-            address(qkv, len(qkv), arguments.qkv_width(block)),
-            heads,
-            arguments.cache(cache, heads, self._cache_dtype),
-            arguments.batch(batch, len(qkv), block.head_dim),
+            address(qkv, len(qkv), heads.qkv_width),
+            native,
+            arguments.cache(cache, native, self._cache_dtype),
+            arguments.batch(batch, len(qkv), heads.dim),
             q.data_ptr(),
         )
         return q
 
     def paged_attention(self, q: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         tokens, count, head_dim = q.shape
-        heads = arguments.heads(count, cache.keys.shape[1], head_dim)
+        heads = arguments.heads(Heads(count, cache.keys.shape[1], head_dim))
         out = q.new_empty(tokens, count * head_dim)
         self._call(
             "vl_paged_attention",
@@ -141,62 +151,67 @@ class CpuKernels(Kernels):
         return out
 
     def vision_attention(
-        self, qkv: Tensor, block: Block, starts: Sequence[int], rotation: Rotation | None
+        self, qkv: Tensor, heads: Heads, starts: Sequence[int], rotation: Rotation | None
     ) -> Tensor:
         tokens = len(qkv)
         runs = arguments.run_starts(starts, tokens)
-        out = qkv.new_empty(tokens, block.heads * block.head_dim)
+        out = qkv.new_empty(tokens, heads.queries * heads.dim)
         self._call(
             "vl_vision_attention",
             2 * out.numel() * tokens,
-            address(qkv, tokens, arguments.qkv_width(block)),
-            arguments.heads(block.heads, block.kv_heads, block.head_dim),
-            arguments.runs(runs, rotation, tokens, block.head_dim),
+            address(qkv, tokens, heads.qkv_width),
+            arguments.heads(heads),
+            arguments.runs(runs, rotation, tokens, heads.dim),
             self._narrow,
             out.data_ptr(),
         )
         self.tick()
         return out
 
-    def vision_block(
-        self, hidden: Tensor, block: Block, starts: Sequence[int], rotation: Rotation | None
-    ) -> Tensor:
-        hidden, tokens = self.place(hidden), len(hidden)
-        runs = arguments.run_starts(starts, tokens)
-        self._call(
-            "vl_vision_block",
-            _work(block, tokens, tokens),
-            address(hidden, tokens, block.qkv.inputs),
-            arguments.block(block),
-            arguments.runs(runs, rotation, tokens, block.head_dim),
-            self._narrow,
-        )
-        self.tick()
-        return hidden
+    def fuse_vision(self, layer: DenseLayer) -> FusedVision:
+        native = arguments.layer(layer)
 
-    def fuse_decoder(self, blocks: Sequence[Block], caches: Sequence[LayerCache]) -> FusedDecoder:
-        blocks, caches = tuple(blocks), tuple(caches)
-        native_blocks = (c.Block * len(blocks))(*map(arguments.block, blocks))
-        native_caches = (c.Cache * len(blocks))()
+        def run(hidden: Tensor, starts: Sequence[int], rotation: Rotation | None) -> Tensor:
+            hidden, tokens = self.place(hidden), len(hidden)
+            runs = arguments.run_starts(starts, tokens)
+            self._call(
+                "vl_vision_block",
+                _work(layer, tokens, tokens),
+                address(hidden, tokens, layer.qkv.inputs),
+                native,
+                arguments.runs(runs, rotation, tokens, layer.heads.dim),
+                self._narrow,
+            )
+            self.tick()
+            return hidden
+
+        return run
+
+    def fuse_decoder(
+        self, layers: Sequence[DenseLayer], caches: Sequence[LayerCache]
+    ) -> FusedDecoder:
+        layers, caches = tuple(layers), tuple(caches)
+        native_layers = (c.Layer * len(layers))(*map(arguments.layer, layers))
+        native_caches = (c.Cache * len(layers))()
         shapes = set()
-        for i, (block, cache) in enumerate(zip(blocks, caches, strict=True)):
-            native_caches[i] = arguments.cache(cache, native_blocks[i].heads, self._cache_dtype)
-            shapes.add((block.qkv.inputs, block.heads, block.head_dim, cache.keys.shape))
+        for i, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
+            native_caches[i] = arguments.cache(cache, native_layers[i].heads, self._cache_dtype)
+            shapes.add((layer.qkv.inputs, layer.heads.queries, layer.heads.dim, cache.keys.shape))
         require(len(shapes) == 1, "the decoder's layers differ in shape")
 
         def decode(hidden: Tensor, batch: Batch, start: int, stop: int) -> Tensor:
-            # Naming `blocks` and `caches` here keeps the memory behind the structures alive.
+            # Naming `layers` and `caches` here keeps the memory behind the structures alive.
             require(0 <= start <= stop <= len(caches), "there are no such layers")
             hidden, tokens = self.place(hidden), len(hidden)
             self._call(
                 "vl_decoder",
-                _work(blocks[0], tokens, batch.max_length),
-                address(hidden, tokens, blocks[0].qkv.inputs),
-                native_blocks,
+                _work(layers[0], tokens, batch.max_length),
+                address(hidden, tokens, layers[0].qkv.inputs),
+                native_layers,
                 native_caches,
                 start,
                 stop,
-                arguments.batch(batch, tokens, blocks[0].head_dim),
+                arguments.batch(batch, tokens, layers[0].heads.dim),
             )
             return hidden
 
@@ -225,6 +240,6 @@ class CpuKernels(Kernels):
             self._tick_error = error
 
 
-def _work(block: Block, tokens: int, keys: int) -> int:
+def _work(layer: DenseLayer, tokens: int, keys: int) -> int:
     """Roughly, the multiply-adds of one layer."""
-    return tokens * block.qkv.inputs * (block.qkv.outputs + 2 * block.up.outputs + 2 * keys)
+    return tokens * layer.qkv.inputs * (layer.qkv.outputs + 2 * layer.up.outputs + 2 * keys)

@@ -57,7 +57,7 @@ class Heads(Structure):
     _fields_ = _fields(c_int, "queries kv dim") + _fields(Norm, "q_norm k_norm")
 
 
-class Block(Structure):
+class Layer(Structure):
     _fields_ = [
         *_fields(Norm, "attention_norm mlp_norm"),
         *_fields(Linear, "qkv out up down"),
@@ -85,8 +85,8 @@ SIGNATURES: dict[str, list[type]] = {
     "vl_rotate_and_cache": [c_void_p, Heads, Cache, Batch, c_void_p],
     "vl_paged_attention": [c_void_p, Heads, Cache, Batch, c_void_p],
     "vl_vision_attention": [c_void_p, Heads, Batch, c_int, c_void_p],
-    "vl_vision_block": [c_void_p, Block, Batch, c_int],
-    "vl_decoder": [c_void_p, Block, Cache, c_int, c_int, Batch],
+    "vl_vision_block": [c_void_p, Layer, Batch, c_int],
+    "vl_decoder": [c_void_p, Layer, Cache, c_int, c_int, Batch],
 }
 
 

@@ -1,6 +1,5 @@
 """What the GPU back ends share, and all that the runner needs to know of them."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ SYNCHRONOUS = frozenset({"rotate_and_cache", "paged_attention"})
 class GpuKernels(Kernels):
     """Weights and caches keep the reference's layouts, so any one operation can fall back to it."""
 
-    # The operations that `fall_back` may replace.
+    # The operations that hand over to the reference once they are in `replaced`.
     replaceable: frozenset[str] = frozenset()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -51,7 +50,6 @@ class GpuKernels(Kernels):
         """Use the reference for one operation. False if that cannot be done, or has been."""
         if operation not in self.replaceable - self.replaced:
             return False
-        setattr(self, operation, partial(getattr(Kernels, operation), self))
         self.replaced.add(operation)
         return True
 

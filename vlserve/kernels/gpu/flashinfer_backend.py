@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vlserve.kernels.gpu.triton_backend import TritonKernels
-from vlserve.kernels.interface import Batch, Block, HostBatch, LayerCache
+from vlserve.kernels.interface import Batch, Heads, HostBatch, LayerCache
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class FlashInferKernels(TritonKernels):
             **OPTIONS,
         )
 
-    def prepare(self, batch: Batch, block: Block, cache: LayerCache) -> None:
+    def prepare(self, batch: Batch, heads: Heads, cache: LayerCache) -> None:
         if torch.cuda.is_current_stream_capturing():
             return  # Planning is host work, and was done just before the capture.
         assert batch.host is not None
@@ -89,7 +89,7 @@ class FlashInferKernels(TritonKernels):
             self.upload(table.pages),
             self.stage(table.last_page_lengths),
         )
-        shape = (block.heads, block.kv_heads, block.head_dim, cache.block_size)
+        shape = (heads.queries, heads.kv, heads.dim, cache.block_size)
         types = {"q_data_type": self.dtype, "kv_data_type": self.dtype}
         # A decode wrapper writes every plan into one pinned buffer, and does not wait for the
         # last plan's copy out of it. That copy heads the previous step, so this wait is short.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlserve.kernels.gpu import attention, matmul, rowwise
 from vlserve.kernels.gpu.base import GpuKernels
-from vlserve.kernels.interface import Batch, Block, LayerCache, Linear, Norm, Rotation
+from vlserve.kernels.interface import Batch, Heads, LayerCache, Linear, Norm, Rotation
 from vlserve.spec import Activation
 
 MIN_SPLITS = 4  # so that one long context among many short ones does not hold up the step
@@ -44,6 +44,8 @@ class TritonKernels(GpuKernels):
         self.tick()
 
     def linear(self, x: Tensor, linear: Linear, activation: Activation | None = None) -> Tensor:
+        if "linear" in self.replaced:
+            return super().linear(x, linear, activation)
         if self.deterministic:
             y = self._product(x, linear)
         else:
@@ -71,9 +73,13 @@ class TritonKernels(GpuKernels):
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if "norm" in self.replaced:
+            return super().norm(x, norm)
         return self._norm(x.contiguous(), None, None, norm)
 
     def add_norm(self, residual: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        if "add_norm" in self.replaced:
+            return super().add_norm(residual, x, norm)
         summed = residual.new_empty(residual.shape)
         return summed, self._norm(residual.contiguous(), x.contiguous(), summed, norm)
 
@@ -88,24 +94,28 @@ class TritonKernels(GpuKernels):
         return out
 
     def rotate_and_cache(
-        self, qkv: Tensor, block: Block, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, heads: Heads, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        queries = qkv.new_empty(len(qkv), block.heads, block.head_dim)
+        if "rotate_and_cache" in self.replaced:
+            return super().rotate_and_cache(qkv, heads, cache, batch)
+        queries = qkv.new_empty(len(qkv), heads.queries, heads.dim)
         norms: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
-        if block.q_norm is not None and block.k_norm is not None:
-            norms = (block.q_norm.weight, block.k_norm.weight, block.q_norm.eps)
-        half = block.head_dim // 2
+        if heads.q_norm is not None and heads.k_norm is not None:
+            norms = (heads.q_norm.weight, heads.k_norm.weight, heads.q_norm.eps)
+        half = heads.dim // 2
         self.launch(
             rowwise.rotate_and_cache, (len(qkv),),
             qkv.contiguous(), queries, cache.keys, cache.values, batch.slots,
             batch.rotation.cos.contiguous(), batch.rotation.sin.contiguous(), *norms,
-            HEADS=block.heads, ROWS=_padded(block.heads),
-            KV_HEADS=block.kv_heads, KV_ROWS=_padded(block.kv_heads),
+            HEADS=heads.queries, ROWS=_padded(heads.queries),
+            KV_HEADS=heads.kv, KV_ROWS=_padded(heads.kv),
             HALF=half, PADDED=_padded(half),
         )  # fmt: skip
         return queries
 
     def paged_attention(self, q: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        if "paged_attention" in self.replaced:
+            return super().paged_attention(q, cache, batch)
         q = q.contiguous()
         out = torch.empty_like(q)
         if self.deterministic:
@@ -157,10 +167,18 @@ class TritonKernels(GpuKernels):
         )  # fmt: skip
 
     def vision_attention(
-        self, qkv: Tensor, block: Block, starts: Sequence[int], rotation: Rotation | None
+        self, qkv: Tensor, heads: Heads, starts: Sequence[int], rotation: Rotation | None
     ) -> Tensor:
-        tokens, heads, dim = len(qkv), block.heads, block.head_dim
-        qkv = qkv.contiguous().view(tokens, 3, heads, dim)
+        if "vision_attention" in self.replaced:
+            return super().vision_attention(qkv, heads, starts, rotation)
+        qkv = qkv.contiguous().view(len(qkv), 3, heads.queries, heads.dim)
+        if heads.q_norm is not None and heads.k_norm is not None:
+            q, k, v = qkv.unbind(1)
+            qkv = torch.stack([self.norm(q, heads.q_norm), self.norm(k, heads.k_norm), v], 1)
+        return self._vision(qkv, starts, rotation)
+
+    def _vision(self, qkv: Tensor, starts: Sequence[int], rotation: Rotation | None) -> Tensor:
+        tokens, _, heads, dim = qkv.shape
         qk = qkv
         if rotation is not None:
             qk = qkv.new_empty(tokens, 2, heads, dim)

@@ -30,7 +30,7 @@ struct Heads {
     Norm q_norm, k_norm;
 };
 
-struct Block {
+struct Layer {
     Norm attention_norm, mlp_norm;
     Linear qkv, out, up, down;
     Heads heads;

@@ -94,22 +94,22 @@ EXPORT int vl_vision_attention(const Context& context, const float* qkv, const H
     });
 }
 
-EXPORT int vl_vision_block(const Context& context, float* hidden, const Block& block,
+EXPORT int vl_vision_block(const Context& context, float* hidden, const Layer& layer,
                            const Batch& runs, int narrow) {
     if (runs.tokens == 0) return OK;
     return guarded([&](Scratch& scratch) {
-        VisionBatch vision(scratch, runs, block.heads, narrow);
-        run_layers(context, scratch, hidden, &block, &vision.cache, 1, vision.batch, false);
+        VisionBatch vision(scratch, runs, layer.heads, narrow);
+        run_layers(context, scratch, hidden, &layer, &vision.cache, 1, vision.batch, false);
     });
 }
 
 // The caches of all layers have one shape.
-EXPORT int vl_decoder(const Context& context, float* hidden, const Block* blocks,
+EXPORT int vl_decoder(const Context& context, float* hidden, const Layer* layers,
                       const Cache* caches, int start, int stop, const Batch& batch) {
     if (batch.tokens == 0 || start == stop) return OK;
     if (!is_valid(batch, caches[start])) return BAD_BATCH;
     return guarded([&](Scratch& scratch) {
-        run_layers(context, scratch, hidden, blocks + start, caches + start, stop - start, batch,
+        run_layers(context, scratch, hidden, layers + start, caches + start, stop - start, batch,
                    true);
     });
 }

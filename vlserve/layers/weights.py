@@ -15,6 +15,9 @@ from vlserve.checkpoint.files import weight_names
 from vlserve.errors import UsageError
 from vlserve.kernels.interface import Linear, Norm
 from vlserve.kernels.reference import Kernels
+from vlserve.layers.linear import Floats, Matrix
+from vlserve.layers.mlp import Mlp
+from vlserve.spec import Activation
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +67,10 @@ class Weights:
     def has(self, name: str) -> bool:
         return name in self._left
 
+    def skip(self, prefix: str) -> None:
+        """Leave out a part of the checkpoint that is not served."""
+        self._left = {name for name in self._left if not name.startswith(prefix)}
+
     def root(self, *prefixes: str) -> str:
         """The first of a part's possible prefixes that this checkpoint uses."""
         used = (p for p in prefixes if any(name.startswith(f"{p}.") for name in self._left))
@@ -90,25 +97,28 @@ class Weights:
         self._progress()
         return tensor
 
+    def matrix(self, name: str, outputs: int, *inputs: int, bias: bool) -> Matrix:
+        """The one place that knows a layer's storage format. A convolution has several `inputs`."""
+        weight = self.take(f"{name}.weight", outputs, *inputs).flatten(1)
+        return Floats(weight, self.take(f"{name}.bias", outputs) if bias else None)
+
     def linear(self, parts: dict[str, int], *inputs: int, bias: bool) -> Linear:
         """One product from layers that share an input. `parts` gives each one's outputs."""
-        weight = _join([self.take(f"{name}.weight", n, *inputs) for name, n in parts.items()])
-        biases = [self.take(f"{name}.bias", n) for name, n in parts.items() if bias]
-        return self.kernels.pack(weight.flatten(1), _join(biases) if bias else None)
+        first, *rest = (self.matrix(name, n, *inputs, bias=bias) for name, n in parts.items())
+        return first.join(rest).pack(self.kernels)
 
     def mlp(
-        self, names: Sequence[str], width: int, inner: int, *, bias: bool
-    ) -> tuple[Linear, Linear]:
-        """Up and down, from the names of any gate, up and down. Zeros pad the inner size."""
-        *ups, down = names
-
-        def joined(part: str, *inputs: int) -> Tensor:
-            return _join([_aligned(self.take(f"{up}.{part}", inner, *inputs), 0) for up in ups])
-
-        pack = self.kernels.pack
-        up = pack(joined("weight", width), joined("bias") if bias else None, gated=len(ups) == 2)
-        weight = _aligned(self.take(f"{down}.weight", width, inner), 1)
-        return up, pack(weight, self.take(f"{down}.bias", width) if bias else None)
+        self, names: Sequence[str], sizes: Sequence[int], activation: Activation, *, bias: bool
+    ) -> Mlp:
+        """`names`: of any gate, up and down. `sizes`: inputs, inner and outputs."""
+        inputs, inner, outputs = sizes
+        zeros = -inner % ALIGNMENT
+        first, *rest = (
+            self.matrix(name, inner, inputs, bias=bias).pad("outputs", zeros) for name in names[:-1]
+        )
+        up = first.join(rest).pack(self.kernels, gated=bool(rest))
+        down = self.matrix(names[-1], outputs, inner, bias=bias).pad("inputs", zeros)
+        return Mlp(self.kernels, up, activation, down.pack(self.kernels))
 
     def norm(self, name: str, size: int, eps: float, *, bias: bool = False) -> Norm:
         place = self.kernels.place
@@ -132,14 +142,19 @@ class Weights:
             log.info("Loading weights: %d of %d tensors", total - len(self._left), total)
 
 
-def _join(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+class RandomWeights(Weights):
+    """Whatever is asked for, drawn on the device and scaled so that activations stay near 1."""
 
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__({}, kernels)
+        self._generator = torch.Generator("cuda" if kernels.device.type == "cuda" else "cpu")
+        self._generator.manual_seed(0)
 
-def _aligned(tensor: Tensor, axis: int) -> Tensor:
-    shape = list(tensor.shape)
-    shape[axis] = -shape[axis] % ALIGNMENT
-    return torch.cat([tensor, tensor.new_zeros(shape)], axis) if shape[axis] else tensor
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=self.kernels.dtype, device=self.kernels.device)
+        if len(shape) > 1:
+            return tensor.normal_(0, math.prod(shape[1:]) ** -0.5, generator=self._generator)
+        return tensor.normal_(float(name.endswith("weight")), 0.1, generator=self._generator)
 
 
 def _some(names: list[str]) -> str:

@@ -1,0 +1,123 @@
+"""The `Model` of every family so far: embeddings, layers, a norm and a head, beside any tower."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vlserve.errors import UsageError
+from vlserve.kernels.interface import Batch, FusedDecoder, Heads, LayerCache, Norm
+from vlserve.layers.attention import Attention, as_dense
+from vlserve.layers.layer import FeedForward, Keeps, Layer, Mixer, Room, run_layers
+from vlserve.layers.rotary import text_rotary
+from vlserve.layers.weights import Weights
+from vlserve.models.interface import ImageRows, Output
+from vlserve.models.tower import Tower
+from vlserve.spec import TextSpec
+
+
+class Transformer:
+    """Llama's decoder, as a `TextSpec` varies it. Other decoders override the `load_` methods."""
+
+    def __init__(self, spec: TextSpec, weights: Weights, tower: Tower | None = None) -> None:
+        self.spec, self.tower = spec, tower
+        self.kernels = kernels = weights.kernels
+        self.rotary = text_rotary(spec, kernels.device)
+        self._levels = len(tower.spec.deepstack_layers) if tower else 0
+        if self._levels > spec.layers:
+            raise UsageError("config.json has more deepstack_visual_indexes than decoder layers")
+        root = weights.root("model.language_model", "model.text_model", "model")
+        table = weights.take(f"{root}.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+        # A table that is stored narrower than the activations is widened row by row.
+        self.embeddings = table if table.itemsize < kernels.dtype.itemsize else kernels.place(table)
+        names = (f"{root}.layers.{index}" for index in range(spec.layers))
+        self.layers = [self.load_layer(weights, name) for name in names]
+        self.norm = self.load_norm(weights, f"{root}.norm", spec.hidden_size)
+        if spec.tied_embeddings and not weights.has("lm_head.weight"):
+            self.head = kernels.pack(self.embeddings)
+        else:
+            self.head = weights.linear({"lm_head": spec.vocab_size}, spec.hidden_size, bias=False)
+        mixers = [layer.mixer for layer in self.layers]
+        self.parameters = sum(layer.parameters for layer in self.layers)
+        self.keeps = Keeps(*map(sum, zip(*(mixer.keeps for mixer in mixers), strict=True)))
+        self.caches: list[LayerCache] = []
+        self._paged = [mixer for mixer in mixers if isinstance(mixer, Attention)]
+        self._fused: FusedDecoder | None = None
+
+    def load_layer(self, weights: Weights, name: str) -> Layer[Batch]:
+        width = self.spec.hidden_size
+        return Layer(
+            self.load_norm(weights, f"{name}.input_layernorm", width),
+            self.load_mixer(weights, name),
+            self.load_norm(weights, f"{name}.post_attention_layernorm", width),
+            self.load_mlp(weights, name),
+        )
+
+    def load_mixer(self, weights: Weights, layer: str) -> Mixer[Batch]:
+        spec, name = self.spec, f"{layer}.self_attn"
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        return Attention(
+            self.kernels,
+            weights.linear(qkv, spec.hidden_size, bias=spec.qkv_bias),
+            self.load_heads(weights, name),
+            weights.linear({f"{name}.o_proj": spec.hidden_size}, queries, bias=spec.out_bias),
+        )
+
+    def load_heads(self, weights: Weights, name: str) -> Heads:
+        spec = self.spec
+        parts = "qk" if spec.qk_norm else ""
+        norms = (self.load_norm(weights, f"{name}.{part}_norm", spec.head_dim) for part in parts)
+        return Heads(spec.heads, spec.kv_heads, spec.head_dim, *norms)
+
+    def load_mlp(self, weights: Weights, layer: str) -> FeedForward:
+        spec = self.spec
+        names = [f"{layer}.mlp.{part}_proj" for part in ("gate", "up", "down")]
+        sizes = (spec.hidden_size, spec.intermediate_size, spec.hidden_size)
+        return weights.mlp(names, sizes, "silu", bias=spec.mlp_bias)
+
+    def load_norm(self, weights: Weights, name: str, size: int) -> Norm:
+        return weights.norm(name, size, self.spec.norm_eps)
+
+    def allocate(self, room: Room) -> None:
+        self.caches, self._fused = [], None
+        for layer in self.layers:
+            layer.mixer.allocate(room)
+        self.caches = [mixer.cache for mixer in self._paged]
+        dense = [plain for plain in map(as_dense, self.layers) if plain]
+        if len(dense) == len(self.layers):
+            self._fused = self.kernels.fuse_decoder(dense, self.caches)
+
+    def prepare(self, batch: Batch) -> None:
+        self.kernels.prepare(batch, self._paged[0].heads, self.caches[0])
+
+    def forward(
+        self,
+        token_ids: Tensor,
+        batch: Batch,
+        sampled: Tensor | None = None,
+        images: Sequence[ImageRows] = (),
+    ) -> Output:
+        kernels = self.kernels
+        hidden = self.embeddings.index_select(0, token_ids).to(kernels.dtype)
+        for rows, features in images:
+            hidden[rows] = features[0]
+        self.prepare(batch)
+        # The layers are cut here with or without images: text must round the same either way.
+        for layer in range(self._levels):
+            hidden = self._run(hidden, batch, layer, layer + 1)
+            for rows, features in images:
+                hidden[rows] += features[layer + 1]
+        if self._levels < len(self.layers):
+            hidden = self._run(hidden, batch, self._levels, len(self.layers))
+        sums = hidden.sum(1, dtype=torch.float32)
+        if sampled is not None:
+            hidden = hidden.index_select(0, sampled)
+        if not len(hidden):
+            return Output(sums.new_empty(0, self.spec.vocab_size), sums)
+        return Output(kernels.logits(kernels.norm(hidden, self.norm), self.head), sums)
+
+    def _run(self, hidden: Tensor, batch: Batch, start: int, stop: int) -> Tensor:
+        if self._fused is not None:
+            return self._fused(hidden, batch, start, stop)
+        return run_layers(self.kernels, self.layers[start:stop], hidden, batch)
