@@ -17,6 +17,7 @@ from tests.support.checkpoints import tiny
 COMMIT = "c" * 40
 SHARD = "model.safetensors-00001-of-00001.safetensors"
 UNWANTED = ["modeling.py", "pytorch_model.bin", "onnx/config.json", "consolidated.safetensors"]
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 CLIENT = """
 import sys
 from vlserve.checkpoint import load_checkpoint
@@ -33,7 +34,7 @@ assert not {"torch", "transformers"} & set(sys.modules)
 def repositories():
     files = {path.name: path.read_bytes() for path in tiny("llama").iterdir()}
     weights = files.pop("model.safetensors")
-    files |= {name: name.encode() for name in UNWANTED}
+    files |= {name: name.encode() for name in [*UNWANTED, TOOL_TEMPLATE]}
     index = json.dumps({"weight_map": {"lm_head.weight": SHARD}}).encode()
     good = files | {SHARD: weights, "model.safetensors.index.json": index}
     awq = json.loads(files["config.json"]) | {"quantization_config": {"quant_method": "awq"}}
@@ -106,7 +107,9 @@ def test_only_what_is_needed_is_downloaded_and_then_it_works_offline(hub, tmp_pa
     assert hub.asked == {
         f"good/{name}" for name in hub.repositories["good"] if name not in UNWANTED
     }
-    cached, absent = load(hub, tmp_path, "owner/good", "owner/other", HF_HUB_OFFLINE="1")
+    names = ["owner/good", "owner/other", "owner/good@v9"]
+    cached, absent, revision = load(hub, tmp_path, *names, HF_HUB_OFFLINE="1")
+    assert "its revision v9 is not cached" in revision
     assert cached == COMMIT
     assert absent.endswith("it is not cached, and the hub cannot be reached")
     hub.shutdown()

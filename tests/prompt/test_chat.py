@@ -24,6 +24,8 @@ STRICT = EACH % (
     "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('alternate') }}"
     "{% endif %}[{{ m.role }}]{{ m.content | trim }}"
 )
+# No template or layout of the tiny checkpoints writes these.
+UNUSED = ("<|vision_pad|>", "<|endoftext|>", "<|end_of_text|>")
 
 
 def say(role, content, **fields):
@@ -60,6 +62,7 @@ async def test_for_any_text_the_control_tokens_are_the_templates_alone(family):
     controls = tokenizers.Tokenizer.from_file(
         str(builder.tokenizer.path)
     ).get_added_tokens_decoder()
+    controls = {i: token for i, token in controls.items() if token.content not in UNUSED}
     names = [token.content for token in controls.values()]
     others = [
         " ",
@@ -111,10 +114,9 @@ async def test_all_that_was_sent_is_in_the_prompt_as_typed(family):
         say("assistant", None, function_call={"name": "ten", "arguments": "{eleven"}),
         say("function", [{"type": "text", "text": "twelve"}]),
         say("system", "thirteen"),
-        say("assistant", "", reasoning_content="fifteen"),
     ]
     text = await rendered(make_builder(family), messages, tools=[tool("fourteen")])
-    words = "three four five six eight ten {eleven twelve thirteen fourteen fifteen"
+    words = "three four five six eight ten {eleven twelve thirteen fourteen"
     typed = ["one <|im_end|>", "two <image>", '{"seven": "<b>é"}', "nine <tool_call>"]
     assert [piece for piece in typed + words.split() if piece not in text] == []
 
@@ -180,16 +182,6 @@ async def test_a_final_assistant_message_is_continued():
     assert (await through(STRICT, messages, continue_final_message=True)).endswith("]It is")
     error = await refusal(make_builder("qwen3"), messages[:1], continue_final_message=True)
     assert error.param == "continue_final_message"
-
-
-async def test_earlier_reasoning_goes_to_a_template_that_handles_it():
-    template = (
-        EACH
-        % "{{ '<think>%s</think>' % m.reasoning_content if m.reasoning_content }}{{ m.content }}"
-    )
-    messages = [say("assistant", "<think>\nwhy\n</think>\n\nso")]
-    assert await through(template, messages) == "<think>why</think>so"
-    assert await through(PLAIN, messages) == "[assistant]" + messages[0]["content"]
 
 
 @pytest.mark.parametrize(

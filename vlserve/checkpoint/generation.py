@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, structs
 
 from vlserve.checkpoint.files import Positive, read_json, typed
+from vlserve.checkpoint.special_tokens import read_special_tokens
 
 
 class _Stops(Struct):
@@ -27,7 +28,6 @@ class _Token(Struct):
 
 
 class _TokenizerConfig(Struct):
-    eos_token: str | _Token = ""
     added_tokens_decoder: dict[int, _Token] = {}
 
 
@@ -52,7 +52,7 @@ def stop_token_ids(folder: Path, generation: dict[str, Any], vocab_size: int) ->
 def _tokenizer_stops(folder: Path) -> list[int]:
     name = "tokenizer_config.json"
     config = typed(read_json(folder / name), _TokenizerConfig, name)
-    eos = config.eos_token if isinstance(config.eos_token, str) else config.eos_token.content
+    eos = read_special_tokens(folder).named.get("eos_token")
     ids = [index for index, token in config.added_tokens_decoder.items() if token.content == eos]
     if ids or not eos:
         return ids

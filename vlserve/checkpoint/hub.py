@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 SMALL_FILES = [
     "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
@@ -87,8 +88,10 @@ def _explained(revision: str | None) -> Iterator[None]:
     except errors.LocalEntryNotFoundError as error:
         response = getattr(error.__cause__, "response", None)
         hub = "cannot be reached" if response is None else f"answered {response.status_code}"
-        raise UsageError(f"it is not a folder, it is not cached, and the hub {hub}") from error
+        absent = f"its revision {revision} is" if revision else "it is not a folder, it is"
+        raise UsageError(f"{absent} not cached, and the hub {hub}") from error
     except errors.EntryNotFoundError as error:
-        raise UsageError("the hub has no config.json under that name") from error
+        where = f"at revision {revision}" if revision else "under that name"
+        raise UsageError(f"the hub has no config.json {where}") from error
     except Exception as error:  # the HTTP client's errors differ between the library's versions
         raise UsageError(f"the download failed: {error}") from error

@@ -32,7 +32,6 @@ class Abilities(Struct, frozen=True, kw_only=True):
     tools: bool
     calls: bool  # an assistant's tool calls
     results: bool  # messages of the tool role
-    reasoning: bool
 
 
 def adapt(messages: list[Message], tools: list[Any] | None, can: Abilities) -> list[Message]:
@@ -51,8 +50,6 @@ def adapt(messages: list[Message], tools: list[Any] | None, can: Abilities) -> l
 
 def _adapt_one(message: Message, can: Abilities) -> Message:
     param = message.param
-    if message.reasoning and not can.reasoning:
-        message = _wrapped(message, f"<think>\n{message.reasoning}\n</think>\n\n", "")
     if message.name and message.role != "tool" and not can.names:
         message = _wrapped(message, f"{message.name}: ", "")
     if message.calls and not can.calls:

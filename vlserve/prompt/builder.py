@@ -27,6 +27,7 @@ from vlserve.multimodal.qwen import QwenGeometry
 from vlserve.prompt.chat import ChatRenderer
 from vlserve.prompt.conversation import Attachment, Kind, attachments, parse_messages
 from vlserve.prompt.length import encode_within, measure, refuse_long, too_long
+from vlserve.prompt.structure import task_tokens
 from vlserve.prompt.template import find_templates
 from vlserve.prompt.tokenizer import SLOT_ID, Tokenizer, well_formed
 from vlserve.spec import Checkpoint, Family
@@ -87,6 +88,10 @@ class PromptBuilder:
             for name, source in find_templates(folder, settings.chat_template).items()
             if name in ("default", "tool_use")
         }
+        # The model knows the tokens of its own template, whichever one is in use.
+        templates = [text for renderer in self._renderers.values() for text in renderer.written]
+        templates += find_templates(folder, None).values()
+        self.tokenizer.allow(task_tokens(self.tokenizer, templates, self._geometry))
         abilities = [renderer.abilities for renderer in self._renderers.values()]
         if settings.chat_template and not any(can.string or can.parts for can in abilities):
             raise UsageError("--chat-template: the template does not write out a user's message")

@@ -16,6 +16,7 @@ from vlserve.prompt.tokenizer import Tokenizer
 
 _MARK = re.compile(r"mark([0-9]{1,6})kram", re.IGNORECASE)
 _END = "\udfff"  # where a continued message stops; escaped text cannot hold it
+_THINK = re.compile("(</?think>)")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
@@ -26,7 +27,9 @@ class ChatRenderer:
         self._template = compile_template(source)
         self._tokenizer = tokenizer
         self._placeholders = placeholders
-        self.abilities = self._probe(source)
+        self._knows_reasoning = "</think>" in source
+        self.written = [source]  # and all that it wrote when it was probed
+        self.abilities = self._probe()
 
     def render(
         self,
@@ -74,12 +77,24 @@ class ChatRenderer:
 
     def _escape_message(self, message: Message) -> Message:
         escape = self._escape
-        if self.abilities.reasoning:
-            message = _split_reasoning(message)
+        # Each template has its own way with an answer's reasoning, which it finds by the tags.
+        reasoned = (
+            self._knows_reasoning
+            and message.role == "assistant"
+            and message.reasoning is None
+            and any(isinstance(p, Text) and "</think>" in p.text for p in message.parts)
+        )
+
+        def escape_text(text: str) -> str:
+            pieces = _THINK.split(text) if reasoned else [text]
+            pieces[::2] = map(escape, pieces[::2])
+            return "".join(pieces)
+
         return replace(
             message,
             parts=tuple(
-                Text(p.param, escape(p.text)) if isinstance(p, Text) else p for p in message.parts
+                Text(p.param, escape_text(p.text)) if isinstance(p, Text) else p
+                for p in message.parts
             ),
             calls=tuple(
                 ToolCall(c.param, escape(c.id), escape(c.name), escape(c.arguments))
@@ -150,12 +165,14 @@ class ChatRenderer:
                 previous = at
         return None
 
-    def _probe(self, source: str) -> Abilities:
+    def _probe(self) -> Abilities:
         def shown(*messages: Message, **variables: Any) -> str:
             try:
-                return self._run(list(messages), {"add_generation_prompt": True, **variables})
+                text = self._run(list(messages), {"add_generation_prompt": True, **variables})
             except ApiError:
                 return ""
+            self.written.append(text)
+            return text
 
         def say(role: str, text: str = "hello", **fields: Any) -> Message:
             return Message(param="", role=role, parts=(Text("", text),), **fields)
@@ -181,7 +198,6 @@ class ChatRenderer:
             tools=word in shown(user, tools=[{"type": "function", "function": function}]),
             calls=word in shown(user, call, result),
             results="plugh" in shown(user, call, result),
-            reasoning="reasoning_content" in source,
         )
 
 
@@ -194,21 +210,6 @@ def _traced(message: Message, mark: Callable[[Text | Attachment | ToolCall], str
             parts.append(Text("", mark(part)))
     calls = tuple(replace(call, name=mark(call), arguments={}) for call in message.calls)
     return replace(message, parts=tuple(parts), calls=calls)
-
-
-def _split_reasoning(message: Message) -> Message:
-    """Does for the template what it would do itself, could it see tags in a client's text."""
-    first = message.parts[0] if message.parts else None
-    if message.role != "assistant" or message.reasoning or not isinstance(first, Text):
-        return message
-    thought, end, answer = first.text.partition("</think>")
-    if not end or not thought.lstrip().startswith("<think>"):
-        return message
-    return replace(
-        message,
-        reasoning=thought.lstrip().removeprefix("<think>").strip("\n"),
-        parts=(Text(first.param, answer.lstrip("\n")), *message.parts[1:]),
-    )
 
 
 def _mark_end(messages: list[Message]) -> list[Message]:

@@ -16,6 +16,7 @@ from vlserve.checkpoint.files import read_json
 from vlserve.errors import UsageError
 from vlserve.text import read_text
 
+_JINJA = "chat_template.jinja"
 _NOT_ASCII = re.compile("[^\0-\x7f\ud800-\udfff]")
 
 
@@ -23,16 +24,14 @@ def find_templates(folder: Path, override: str | None) -> dict[str, str]:
     """Sources by name: `default`, and in some checkpoints `tool_use`. Empty for a base model."""
     if override is not None:
         return _from_flag(override)
-    if (folder / "chat_template.jinja").is_file():
-        files = {
-            "default": folder / "chat_template.jinja",
-            "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
-        }
-        return {name: _read(path) for name, path in files.items() if path.is_file()}
-    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        if found := _from_config(folder / name):
-            return found
-    return {}
+    # In the order of transformers' processors. A text model has only a tokenizer, with its own.
+    names = ["processor_config.json", "chat_template.json", _JINJA, "tokenizer_config.json"]
+    if not any(folder.glob("*processor_config.json")):
+        names = [_JINJA, "tokenizer_config.json", "chat_template.json"]
+    files = (folder / name for name in names if (folder / name).is_file())
+    found = next(filter(None, map(_from_file, files)), {})
+    tool_use = folder / "additional_chat_templates" / "tool_use.jinja"
+    return found | {"tool_use": _read(tool_use)} if tool_use.is_file() else found
 
 
 def compile_template(source: str) -> jinja2.Template:
@@ -53,9 +52,7 @@ def compile_template(source: str) -> jinja2.Template:
 def _from_flag(value: str) -> dict[str, str]:
     path = Path(os.path.expanduser(value))
     if os.path.isfile(path):
-        is_json = path.suffix.lower() == ".json"
-        found = _from_config(path) if is_json else {"default": _read(path)}
-        if not found:
+        if not (found := _from_file(path)):
             raise UsageError(f"--chat-template: {value} has no chat_template field")
         return found
     if "{{" not in value and "{%" not in value:
@@ -63,7 +60,9 @@ def _from_flag(value: str) -> dict[str, str]:
     return {"default": value}
 
 
-def _from_config(path: Path) -> dict[str, str]:
+def _from_file(path: Path) -> dict[str, str]:
+    if path.suffix.lower() != ".json":
+        return {"default": _read(path)}
     found = read_json(path).get("chat_template")
     if isinstance(found, list):
         return {entry["name"]: entry["template"] for entry in found}

@@ -4,18 +4,21 @@ The back end never matches a control token by its name. Each has an alias that h
 only names in trusted text are turned into aliases. Untrusted text goes through `escape` first,
 which hides the characters that a name begins or ends with, so that no joining or trimming by a
 template can spell one. Text is still tokenised in one piece, so merges are the model's own.
+The tokens given to `allow` are matched in any text.
 """
 
 import os
 import re
 import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from vlserve.checkpoint.files import read_json
+from vlserve.checkpoint.special_tokens import read_special_tokens
 from vlserve.errors import UsageError
 from vlserve.spec import Checkpoint
 
@@ -27,7 +30,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 _MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_NAMED_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_TAG = re.compile(r"<[^<>\[\s\0]+>")
 
 
 def well_formed(text: str) -> str:
@@ -43,21 +46,25 @@ class Tokenizer:
         if not self.path.is_file():
             self._converted = tempfile.TemporaryDirectory(prefix="vlserve-tokenizer-")
             self.path = _convert(folder, Path(self._converted.name))
-        self._backend = backend = _load(self.path, folder)
-        self.named_tokens = _named_tokens(folder)  # bos_token and the like, for templates
+        special = read_special_tokens(folder)
+        self._backend = backend = _load(self.path, folder, special.declared)
+        self.named_tokens = special.named
         self._added = backend.get_added_tokens_decoder()
         self.size: int = backend.get_vocab_size()
         self._special = frozenset(i for i, token in self._added.items() if token.special)
         self._byte_level = "ByteLevel" in repr(backend.decoder)
+        self._rows, self._stops = checkpoint.text.vocab_size, checkpoint.stop_token_ids
         self._add_aliases()
+        self._allowed: dict[str, str] = {}
 
     def _add_aliases(self) -> None:
         # Tokens such as <tool_call> and <think> steer the model, but are not marked special.
         controls = {
             i: token
             for i, token in self._added.items()
-            if token.special or _MARKUP.fullmatch(token.content)
+            if token.special or _MARKUP.fullmatch(token.content) or i >= self._rows
         }
+        self.control_tokens = {token.content: i for i, token in controls.items()}
         backend, secret = self._backend, secrets.token_hex(12)
         self._aliases = {token.content: f"\0{secret}{i}\0" for i, token in controls.items()}
         self._aliases[SLOT] = f"\0{secret}\0"
@@ -87,6 +94,18 @@ class Tokenizer:
             text: chr(_FIRST_STAND_IN + i) for i, text in enumerate([*words, *sorted(edges)])
         }
 
+    def allow(self, tokens: Iterable[str]) -> None:
+        """Lets untrusted text hold these control tokens, if they have a row and end no answer."""
+        self._allowed = {
+            token: self._aliases[token]
+            for token in tokens
+            if self.control_tokens[token] < self._rows
+            and self.control_tokens[token] not in self._stops
+        }
+        # A model may have thousands, so tags are found by their shape and then looked up.
+        others = sorted((t for t in self._allowed if not _TAG.fullmatch(t)), key=len, reverse=True)
+        self._allowed_names = re.compile("|".join([*map(re.escape, others), _TAG.pattern]))
+
     def escape(self, text: str) -> str:
         """Marks untrusted text, to be placed in what `encode_escaped` gets."""
         text = well_formed(text)
@@ -102,6 +121,8 @@ class Tokenizer:
     def encode_escaped(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Escaped parts stay text, control tokens elsewhere are meant, and SLOT gives SLOT_ID."""
         text = self.unescape(self._names.sub(lambda name: self._aliases[name[0]], text))
+        if self._allowed:
+            text = self._allowed_names.sub(lambda name: self._allowed.get(name[0], name[0]), text)
         # The batch call releases the GIL and skips the offsets.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return [self._ids.get(i, i) for i in encoding.ids]
@@ -136,7 +157,7 @@ class Tokenizer:
         return token_id
 
 
-def _load(path: Path, folder: Path) -> tokenizers.Tokenizer:
+def _load(path: Path, folder: Path, declared: list[dict[str, Any]]) -> tokenizers.Tokenizer:
     """tokenizer.json, with the changes that transformers makes when it loads one."""
     try:
         backend = tokenizers.Tokenizer.from_file(str(path))
@@ -149,10 +170,11 @@ def _load(path: Path, folder: Path) -> tokenizers.Tokenizer:
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
             add_prefix_space=bool(config.get("add_prefix_space"))
         )
-    declared = config.get("added_tokens_decoder") or {}
-    for key in sorted(declared, key=int):
-        if backend.token_to_id(declared[key]["content"]) is None:
-            backend.add_tokens([tokenizers.AddedToken(**declared[key])])
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for token in declared:
+        if token["content"] not in known:
+            known.add(token["content"])
+            backend.add_tokens([tokenizers.AddedToken(**token)])
     return backend
 
 
@@ -170,13 +192,6 @@ def _convert(folder: Path, into: Path) -> Path:
         reason = " ".join(str(error).split())
         raise UsageError(f"cannot convert the tokenizer in {folder}: {reason}") from error
     return path
-
-
-def _named_tokens(folder: Path) -> dict[str, str]:
-    config = read_json(folder / "special_tokens_map.json")
-    config |= read_json(folder / "tokenizer_config.json")
-    tokens = {f"{name}_token": config.get(f"{name}_token") for name in _NAMED_TOKENS}
-    return {k: v["content"] if isinstance(v, dict) else v for k, v in tokens.items() if v}
 
 
 def _byte_alphabet() -> dict[str, bytes]:
