@@ -27,6 +27,9 @@ class Capacity(Struct, frozen=True, kw_only=True):
     encoder_stages: int = 1
     # Encoding per step, in span tokens times stages. One stage is always allowed.
     encoder_budget: int = 1
+    # For a model with recurrent layers: a slot for each sequence's state, and more for snapshots.
+    # Such a model cannot run a position twice.
+    state_slots: int = 0
     # Whether a step may be launched before the one before it is collected.
     lookahead: bool = False
     # For the ready line and for manifests: device, back end, number format and the like.
@@ -46,6 +49,16 @@ class Encode(Struct, frozen=True, array_like=True):
     stop: int
 
 
+class StateSlots(Struct, frozen=True, array_like=True):
+    """Where a chunk finds its sequence's recurrent state, and where it leaves the new one.
+
+    They may be the same slot. No other chunk of the step uses `target`.
+    """
+
+    source: int  # -1 at position 0, where the state is zero
+    target: int
+
+
 class Chunk(Struct, frozen=True, array_like=True):
     """Run tokens [start, start + count) of a sequence through the decoder."""
 
@@ -55,6 +68,7 @@ class Chunk(Struct, frozen=True, array_like=True):
     blocks: tuple[int, ...]  # the whole block table, covering at least start + count tokens
     sample: bool  # the chunk reaches the sequence's end, so a token is drawn
     cached: int = 0  # on a sequence's first chunk: the tokens found in the prefix cache
+    state: StateSlots | None = None
 
 
 class Step(Struct, frozen=True, tag=True):

@@ -7,11 +7,13 @@ from vlserve.engine.scheduler import sequence
 from vlserve.engine.scheduler.blocks import BlockPool
 from vlserve.engine.scheduler.cache_manager import CacheManager
 from vlserve.engine.scheduler.scheduler import Scheduler
+from vlserve.engine.scheduler.states import States
 from vlserve.supervisor import dispatcher
 
 
-def test_every_request_ends_once_with_the_right_tokens():
-    totals = sum(map(simulate, range(300)), Counter())
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_every_request_ends_once_with_the_right_tokens(recurrent):
+    totals = sum((simulate(seed, recurrent) for seed in range(300)), Counter())
     for event in ("restarts", "convictions", "preemptions", "prefix hits", "out of memory"):
         assert totals[event] > 100, f"the seeds hardly exercise {event}"
 
@@ -41,13 +43,13 @@ def blocks_are_published_before_their_step_succeeds(monkeypatch):
 
 
 def preemption_leaks_a_block(monkeypatch):
-    preempt = CacheManager._preempt_last
+    preempt = CacheManager.preempt
 
-    def leak(self):
-        self.pool.share(self.running[-1].blocks[:1])
-        preempt(self)
+    def leak(self, seq):
+        self.pool.share(seq.blocks[:1])
+        preempt(self, seq)
 
-    monkeypatch.setattr(CacheManager, "_preempt_last", leak)
+    monkeypatch.setattr(CacheManager, "preempt", leak)
 
 
 def a_cache_hit_takes_no_ownership(monkeypatch):
@@ -78,3 +80,51 @@ def test_the_simulation_finds_a_planted_bug(plant, monkeypatch):
     with pytest.raises(AssertionError):
         for seed in range(300):
             simulate(seed)
+
+
+def an_undone_step_advances_a_state_twice(monkeypatch):
+    monkeypatch.setattr(States, "spoilt_by", lambda self, chunk: False)
+    monkeypatch.setattr(States, "_marks", lambda self, seq, found: [])
+
+
+def a_hit_reads_a_stale_state(monkeypatch):
+    seat = States.seat
+
+    def seat_without_the_snapshot(self, seq, found):
+        seat(self, seq, found)
+        if seq.computed:
+            self.commit(seq, seq.computed, -1)
+
+    monkeypatch.setattr(States, "seat", seat_without_the_snapshot)
+
+
+def a_snapshot_is_offered_before_its_step_succeeds(monkeypatch):
+    plan = States.plan
+
+    def plan_and_publish(self, seq, stop):
+        stop, slots = plan(self, seq, stop)
+        if slots.target < self.snapshots.size:
+            self.snapshots.publish(slots.target, self._key(seq, stop))
+        return stop, slots
+
+    monkeypatch.setattr(States, "plan", plan_and_publish)
+
+
+def a_seat_keeps_its_slot(monkeypatch):
+    monkeypatch.setattr(States, "release", lambda self, seq, forget: None)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        an_undone_step_advances_a_state_twice,
+        a_hit_reads_a_stale_state,
+        a_snapshot_is_offered_before_its_step_succeeds,
+        a_seat_keeps_its_slot,
+    ],
+)
+def test_the_simulation_finds_a_planted_bug_in_state_slots(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError):
+        for seed in range(300):
+            simulate(seed, recurrent=True)

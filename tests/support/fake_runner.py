@@ -1,7 +1,8 @@
 """A model without torch whose next token is a hash of everything that the sequence can see.
 
-It keeps a real paged cache, so a wrong block table, a stale cache hit or a missing image changes
-the tokens or raises. As a server's runner it takes directions from the prompt's text:
+It keeps a real paged cache and real state slots, so a wrong block table, a stale cache hit or
+state, or a missing image changes the tokens or raises. As a server's runner it takes directions
+from the prompt's text:
 
     [[say:TEXT]]    answer TEXT, then stop (the last one in the prompt counts)
     [[slow:0.05]]   each step with this request takes that many seconds
@@ -54,6 +55,7 @@ class FakeRunner:
         self.alphabet = alphabet
         self.sequences = {}
         self.slots = {}  # (the state before, the state after) for each written slot
+        self.states = {-1: 0}  # by state slot
         self.images = {}  # digest: (stages done, tokens)
         self.results = deque()
 
@@ -68,6 +70,10 @@ class FakeRunner:
         capacity = self.capacity
         assert sum(chunk.count for chunk in step.chunks) <= capacity.max_num_batched_tokens
         assert len(step.chunks) <= capacity.max_num_seqs
+        used = [chunk.state for chunk in step.chunks if capacity.state_slots]
+        for state in used:
+            assert 0 <= state.target < capacity.state_slots
+            assert sum(state.target in (other.source, other.target) for other in used) == 1
         for digest in step.evict:
             self.images.pop(digest, None)
         for work in step.encodes:
@@ -98,6 +104,8 @@ class FakeRunner:
             before = self.slots[self.slot(chunk, first)][0]
             after = self.slots[self.slot(chunk, min(first + size, chunk.start) - 1)][1]
             state = after if before == state else mix("corrupt", state, after)
+        if chunk.state is not None and self.states[chunk.state.source] != state:
+            state = mix("stale", state)
         stop = chunk.start + chunk.count
         for position in range(chunk.start, stop):
             value = inputs[position]
@@ -105,6 +113,8 @@ class FakeRunner:
                 assert self.images[value[0]][0] == self.capacity.encoder_stages
             before, state = state, mix(state, value)
             self.slots[self.slot(chunk, position)] = (before, state)
+        if chunk.state is not None:
+            self.states[chunk.state.target] = state
         if not chunk.sample:
             return None
         token = self.choose(chunk.seq, state, params, stop - len(prompt.token_ids))

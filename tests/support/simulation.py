@@ -7,6 +7,8 @@ phase is followed by a calm one, in which everything must finish.
 import random
 from collections import Counter, deque
 
+from msgspec import structs
+
 from tests.support.fake_runner import FakeRunner, calm_output
 from vlserve.engine.core import Engine
 from vlserve.errors import ApiError
@@ -53,10 +55,12 @@ class StormyRunner(FakeRunner):
         for chunk in chunks:
             for position in range(chunk.start, chunk.start + chunk.count):
                 self.slots[self.slot(chunk, position)] = ("nan", "nan")
+            if chunk.state is not None:
+                self.states[chunk.state.target] = "nan"
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, recurrent):
         self.random = rng = random.Random(seed)
         block_size = rng.choice([1, 2, 4, 8])
         blocks = rng.randint(24, 120) // block_size
@@ -71,6 +75,9 @@ class World:
             encoder_budget=rng.choice([1, 6, 40]),
             lookahead=rng.random() < 0.5,
         )
+        if recurrent:
+            slots = self.capacity.max_num_seqs + rng.choice([0, 1, 2, 8])
+            self.capacity = structs.replace(self.capacity, state_slots=slots)
         self.prefix_caching = rng.random() < 0.85
         self.stormy = True
         self.now = 0
@@ -220,9 +227,9 @@ class World:
             assert generation.output == right, f"request {seq} was cut short"
 
 
-def simulate(seed):
+def simulate(seed, recurrent=False):
     """Raises if an invariant breaks. Returns counts of what happened."""
-    world = World(seed)
+    world = World(seed, recurrent)
     for _ in range(STORM_ROUNDS):
         world.round()
     world.stormy = False

@@ -1,10 +1,11 @@
-"""Which sequences hold cache blocks and which wait for them."""
+"""Which sequences hold cache blocks and state slots, and which wait for them."""
 
 from bisect import insort
 from operator import attrgetter
 
 from vlserve.engine.scheduler.blocks import BlockPool
 from vlserve.engine.scheduler.sequence import Sequence
+from vlserve.engine.scheduler.states import Stateless, States
 from vlserve.messages import Capacity
 
 RANK = attrgetter("rank")
@@ -18,6 +19,9 @@ class CacheManager:
         self.block_size = capacity.block_size
         self.seats = min(capacity.max_num_seqs, capacity.max_num_batched_tokens)
         self.prefix_caching = prefix_caching
+        self.states = (
+            States(capacity, self.seats, prefix_caching) if capacity.state_slots else Stateless()
+        )
         self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
@@ -28,6 +32,7 @@ class CacheManager:
     def remove(self, seq: Sequence, *, forget: bool = False) -> None:
         (self.running if seq.blocks else self.waiting).remove(seq)
         self.pool.release(seq.blocks, forget=forget)
+        self.states.release(seq, forget)
         seq.blocks = ()
 
     def grow(self) -> None:
@@ -35,7 +40,7 @@ class CacheManager:
         for seq in self.running:  # preemption shortens the list from its end
             if seq.limit > seq.length > len(seq.blocks) * self.block_size:
                 while seq.blocks and self.pool.free == 0:
-                    self._preempt_last()
+                    self.preempt(self.running[-1])
                 if seq.blocks:
                     seq.blocks += (self.pool.take(),)
 
@@ -46,18 +51,29 @@ class CacheManager:
             seq = self.waiting[index]
             if seq.in_flight or (len(self.running) >= self.seats and not self._outranks(seq)):
                 return
-            hits = self._cached_prefix(seq)
-            if self._being_computed(seq, len(hits)):
+            found = self._cached_prefix(seq)
+            usable = self.states.usable(seq, len(found))
+            if self._being_computed(seq, len(found)) or self.states.coming(seq, usable):
                 index += 1
-            elif not self._seat(seq, hits):
+            elif self._seat(seq, found[:usable]):
+                self.states.seat(seq, len(found))
+            else:
                 return
 
     def publish(self, seq: Sequence, start: int, stop: int) -> None:
         """Tokens [start, stop) are safely in the sequence's blocks."""
         seq.computed = stop
+        self.states.commit(seq, start, stop)
         if self.prefix_caching:
             for index in range(start // self.block_size, stop // self.block_size):
                 self.pool.publish(seq.blocks[index], seq.key(index))
+
+    def preempt(self, seq: Sequence) -> None:
+        """It waits again, and then recomputes what the prefix cache has not kept."""
+        self.remove(seq)
+        seq.computed = seq.planned = 0
+        self.add(seq)
+        self.preemptions += 1
 
     def _outranks(self, seq: Sequence) -> bool:
         return bool(self.running) and seq.rank < self.running[-1].rank
@@ -93,7 +109,7 @@ class CacheManager:
         ):
             if not self._outranks(seq):
                 return False
-            self._preempt_last()
+            self.preempt(self.running[-1])
         self.pool.share(hits)
         seq.blocks = (*hits, *(self.pool.take() for _ in range(fresh)))
         seq.computed = seq.planned = seq.cached = len(hits) * self.block_size
@@ -104,10 +120,3 @@ class CacheManager:
             self.prefix_hits += seq.cached
         seq.admitted_before = True
         return True
-
-    def _preempt_last(self) -> None:
-        seq = self.running[-1]
-        self.remove(seq)
-        seq.computed = seq.planned = 0
-        self.add(seq)
-        self.preemptions += 1

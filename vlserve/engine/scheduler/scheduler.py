@@ -82,6 +82,7 @@ class Scheduler:
 
     def check(self) -> None:
         self.cache.pool.check(seq.blocks for seq in self.sequences.values())
+        self.cache.states.check(self.cache.running)
 
     def plan(self) -> Step | None:
         """None when nothing can run before a commit or a new request."""
@@ -134,16 +135,21 @@ class Scheduler:
 
     def undo(self, step: Step) -> bool:
         """The only step in flight ran out of memory. False if no smaller one is possible."""
+        lost = 0
         for chunk in step.chunks:
             if (seq := self.sequences.get(chunk.seq)) is not None:
                 seq.planned, seq.cached = seq.computed, chunk.cached
                 seq.in_flight = seq.drawing = 0
+                if self.cache.states.spoilt_by(chunk):
+                    lost += seq.computed
+                    self.cache.preempt(seq)
         for digest in (*step.evict, *(work.digest for work in step.encodes)):
             self.encoder.discard(digest)
         self._in_flight -= 1
-        self._good_steps = 0
         size = sum(chunk.count for chunk in step.chunks) + len(step.encodes)
         self._token_budget = max(1, size // 2)
+        # Budgets stay small until what was lost is made up, or it could be lost again and again.
+        self._good_steps = -(lost // self._token_budget)
         self._encoder_budget = max(1, self._encoder_budget // 2) if size > 1 else 1
         return size > 1 or any(work.stop - work.start > 1 for work in step.encodes)
 
@@ -202,8 +208,9 @@ class Scheduler:
         return draft.tokens < before
 
     def _run(self, seq: Sequence, stop: int, draft: _Draft) -> None:
-        count, sample = stop - seq.planned, stop == seq.length
-        draft.chunks.append(Chunk(seq.id, seq.planned, count, seq.blocks, sample, seq.cached))
+        stop, state = self.cache.states.plan(seq, stop)
+        start, count, sample = seq.planned, stop - seq.planned, stop == seq.length
+        draft.chunks.append(Chunk(seq.id, start, count, seq.blocks, sample, seq.cached, state))
         draft.tokens -= count
         seq.planned, seq.cached = stop, 0
         seq.drawing += sample
@@ -218,6 +225,7 @@ class Scheduler:
 
     def _regrow(self) -> None:
         self._good_steps += 1
-        if self._good_steps % REGROWTH_STEPS == 0:
+        if self._good_steps == REGROWTH_STEPS:
+            self._good_steps = 0
             self._token_budget = min(2 * self._token_budget, self.capacity.max_num_batched_tokens)
             self._encoder_budget = min(2 * self._encoder_budget, self.capacity.encoder_budget)

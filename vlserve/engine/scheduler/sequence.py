@@ -17,9 +17,10 @@ class Sequence:
         self.isolated = submit.isolated
         self.rank = (submit.background, submit.seq)  # the lower one goes first, in everything
         self.spans = submit.prompt.spans
+        self.prompt_length = len(submit.prompt.token_ids)
         self.tokens = [*submit.prompt.token_ids, *submit.output]
         self.stop_tokens = frozenset(submit.params.stop_token_ids)
-        self.limit = min(len(submit.prompt.token_ids) + submit.params.max_tokens, max_model_len)
+        self.limit = min(self.prompt_length + submit.params.max_tokens, max_model_len)
         self.block_size = block_size
 
         self.blocks: tuple[int, ...] = ()  # empty while waiting
