@@ -7,7 +7,6 @@ import pytest
 
 from tests.support.server import ROOT, environment
 from vlserve.cli import main
-from vlserve.cli.flags import FOREIGN
 from vlserve.cli.options import Setting, SettingsCommand, settings_options
 from vlserve.cli.serve import serve
 from vlserve.config import Settings
@@ -38,8 +37,6 @@ def test_the_docs_list_each_flag_with_its_help():
     rows = dict(re.findall(r"^\| `(--[\w\[\]-]+)[^`]*` \| (.*) \|$", page, re.M))
     listed = {name.replace("[no-]", ""): text.replace("`", "") for name, text in rows.items()}
     assert listed == {p.opts[0]: p.help for p in serve.params if isinstance(p, click.Option)}
-    migrating = (ROOT / "docs/migrating.md").read_text()
-    assert [flag for flag in FOREIGN if flag not in migrating] == []
 
 
 @pytest.mark.parametrize(

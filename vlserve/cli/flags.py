@@ -13,7 +13,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "host": Flag("HOST", "The address to listen on; 0.0.0.0 is every interface."),
         "port": Flag("PORT", "The port to listen on; 0 picks a free one."),
         "api_key": Flag("KEY", "Require this bearer token on all but the probes and playground."),
-        "served_model_name": Flag("NAME", "The model's name in the API; other names get 404."),
+        "served_model_name": Flag("NAME...", "The model's names in the API; other names get 404."),
         "allowed_origins": Flag("ORIGIN...", "Web origins that may call the server; * is any."),
         "public_metrics": Flag(None, "Serve /metrics without the API key."),
         "keep_alive_timeout": Flag("SECONDS", "Close a connection that is idle for this long."),
@@ -73,23 +73,4 @@ GROUPS: dict[str, dict[str, Flag]] = {
     "Scale": {
         "replicas": Flag("N", "Serve this many copies of the model through Ray Serve."),
     },
-}
-
-# Flags that people bring from vLLM and SGLang, and what to do about each.
-FOREIGN = {
-    "--chunked-prefill-size": "use --max-num-batched-tokens",
-    "--context-length": "use --max-model-len",
-    "--data-parallel-size": "use --replicas",
-    "--disable-cuda-graph": "use --enforce-eager",
-    "--disable-log-requests": "use --log-level warning",
-    "--disable-radix-cache": "use --no-enable-prefix-caching",
-    "--download-dir": "set HF_HUB_CACHE",
-    "--enable-auto-tool-choice": "leave it out, as tools are always on",
-    "--enable-chunked-prefill": "leave it out, as prefill is always chunked",
-    "--max-running-requests": "use --max-num-seqs",
-    "--mem-fraction-static": "use --gpu-memory-utilization",
-    "--model-path": "use --model",
-    "--tensor-parallel-size": "a model runs on one device, and --replicas serves copies of it",
-    "--tool-call-parser": "leave it out, as Hermes-style calls are always parsed",
-    "--trust-remote-code": "leave it out, as a checkpoint's code is never run",
 }

@@ -1,6 +1,7 @@
 """Click options made from `Settings`, for the commands that load a model."""
 
 import functools
+import os
 from collections.abc import Callable, Collection
 from itertools import chain
 from typing import Any
@@ -9,7 +10,8 @@ import click
 from msgspec import inspect
 
 from vlserve.cli import values
-from vlserve.cli.flags import FOREIGN, GROUPS, Flag
+from vlserve.cli.command_line import CommandLine
+from vlserve.cli.flags import GROUPS, Flag
 from vlserve.config import GIB, MIB, Settings
 
 Function = Callable[..., Any]
@@ -20,7 +22,8 @@ _KINDS = {field.name: field.type for field in _SETTINGS.fields}
 _DEFAULTS = Settings()
 _LISTS = {name for name, kind in _KINDS.items() if isinstance(kind, inspect.VarTupleType)}
 _MAPPINGS = {name for name, kind in _KINDS.items() if isinstance(kind, inspect.DictType)}
-_SHORT = {"-q": "--quantization", "-tp": "--tensor-parallel-size", "-dp": "--data-parallel-size"}
+_NAMES = "served_model_name"  # one text or several, none of which is split
+_REFUSALS = "vlserve.refusals"
 
 
 class Setting(click.Option):
@@ -38,7 +41,7 @@ class Setting(click.Option):
             envvar=f"VLSERVE_{field.upper()}",
             metavar=metavar,
             help=f"{flag.help} {_default_of(field)}".strip(),
-            multiple=field in _LISTS | _MAPPINGS,
+            multiple=field in _LISTS | _MAPPINGS | {_NAMES},
             default=None,
             callback=None if switch else self._parse,
         )
@@ -46,14 +49,20 @@ class Setting(click.Option):
     def value_from_envvar(self, ctx: click.Context) -> Any:
         """A variable is one value: click would split JSON at its spaces."""
         text = self.resolve_envvar_value(ctx)
+        if self.field == "port" and text and text.startswith("tcp://"):
+            return None  # Kubernetes sets this in every pod when a Service is named vlserve
         return [text] if text and self.multiple else super().value_from_envvar(ctx)
 
     def _parse(self, ctx: click.Context, _: click.Parameter, given: Any) -> Any:
         if given is None or given == ():
             return None
-        if not self.multiple:
-            return self._parse_one(ctx, given)
-        parsed = [self._parse_one(ctx, text) for text in given]
+        try:
+            parsed = [self._parse_one(ctx, text) for text in (given if self.multiple else [given])]
+        except click.UsageError as error:
+            ctx.meta[_REFUSALS].append(error.message)
+            return None
+        if not self.multiple or self.field == _NAMES:
+            return parsed[0] if len(parsed) == 1 else tuple(parsed)
         if self.field in _LISTS:
             return tuple(chain.from_iterable(parsed))
         return {key: value for mapping in parsed for key, value in mapping.items()}
@@ -65,7 +74,7 @@ class Setting(click.Option):
             source = ctx.get_parameter_source(self.field)
             name = self.envvar if source is click.core.ParameterSource.ENVIRONMENT else self.opts[0]
             advice = f"use {wanted}. {_default_of(self.field)}"
-            raise click.UsageError(f"{name} cannot be {text!r}: {advice}") from None
+            raise click.UsageError(f"{name} cannot be {text!r}: {advice}".strip()) from None
 
 
 def _default_of(field: str) -> str:
@@ -104,15 +113,21 @@ def settings_options(skip: Collection[str] = ()) -> Callable[[Function], Functio
 
 
 class SettingsCommand(click.Command):
-    """Shows settings in groups, and reads a command line the way vLLM does."""
+    """Shows settings in groups, and names all that is wrong with a command line at once."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        line = CommandLine(self.get_params(ctx), {*_LISTS, _NAMES}, args)
+        refusals = ctx.meta[_REFUSALS] = line.refusals
         try:
-            return super().parse_args(ctx, _in_clicks_syntax(args))
-        except click.NoSuchOption as error:
-            if advice := FOREIGN.get(error.option_name):
-                raise click.UsageError(f"There is no {error.option_name}: {advice}.") from None
-            raise
+            rest = super().parse_args(ctx, line.words)
+        except click.UsageError as error:
+            refusals.append(error.format_message())
+        if refusals:
+            raise click.UsageError(" ".join(refusals))
+        os.environ.update(line.variables)
+        for note in dict.fromkeys(line.notes):
+            click.echo(f"Note: {note}", err=True)
+        return rest
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
@@ -123,27 +138,3 @@ class SettingsCommand(click.Command):
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
-
-
-def _in_clicks_syntax(args: list[str]) -> list[str]:
-    """Rewrite `--max_model_len 8k`, `--limit-mm-per-prompt.image 4` and `--a-list x y`."""
-    result: list[str] = []
-    rest = list(args)
-    while rest:
-        word = rest.pop(0)
-        word = _SHORT.get(word, word)
-        if not word.startswith("--"):
-            result.append(word)
-            continue
-        flag, equals, value = word.partition("=")
-        flag, dot, key = flag.partition(".")
-        flag = flag.replace("_", "-")
-        field = flag[2:].replace("-", "_")
-        if dot and field in _MAPPINGS and (equals or rest):
-            result.append(f"{flag}={key}={value if equals else rest.pop(0)}")
-        elif field in _LISTS and not equals and rest and not rest[0].startswith("-"):
-            while rest and not rest[0].startswith("-"):
-                result.append(f"{flag}={rest.pop(0)}")
-        else:
-            result.append(flag + dot + key + equals + value)
-    return result
