@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 Family = Literal["llama", "qwen2", "qwen3", "idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"]
 
 
 class Llama3Scaling(Struct, frozen=True, kw_only=True):
@@ -13,6 +13,35 @@ class Llama3Scaling(Struct, frozen=True, kw_only=True):
     low_freq_factor: float
     high_freq_factor: float
     original_max_positions: int
+
+
+class RecurrentSpec(Struct, frozen=True, kw_only=True):
+    """Gated DeltaNet layers. Each key head serves a run of value heads."""
+
+    layers: tuple[int, ...] = ()  # which are; the others attend
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """Those that are convolved: queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def projected(self) -> int:
+        """The channels, a gate for each value, and each value head's strength and then its rate."""
+        return self.channels + self.value_heads * (self.value_dim + 2)
+
+
+class ExpertSpec(Struct, frozen=True, kw_only=True):
+    layers: tuple[int, ...] = ()  # which have experts; the others have a dense MLP
+    count: int
+    chosen: int  # for each token
+    size: int  # one expert's inner width
+    shared_size: int = 0  # that of the expert that every token uses
 
 
 class TextSpec(Struct, frozen=True, kw_only=True):
@@ -34,6 +63,9 @@ class TextSpec(Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     qk_norm: bool = False
     tied_embeddings: bool = False
+    rotary_dim: int | None = None  # how much of a head rotates, if not all of it
+    recurrent: RecurrentSpec | None = None
+    experts: ExpertSpec | None = None
 
 
 class VisionSpec(Struct, frozen=True, kw_only=True):

@@ -90,6 +90,17 @@ class LayerCache:
 
 
 @dataclass(frozen=True)
+class LayerState:
+    """One recurrent layer's states. The first axis is the slot, and the rest the back end's own.
+
+    A slot that has not been written may hold anything, NaN included.
+    """
+
+    windows: Tensor  # the convolution's last inputs
+    matrices: Tensor  # float32
+
+
+@dataclass(frozen=True)
 class HostBatch:
     """Part of a `Batch` as it was before the upload: reading it back would wait for the device."""
 
@@ -110,6 +121,9 @@ class Batch:
     max_query: int
     max_length: int
     host: HostBatch | None = None
+    # [seqs, 2]: the state slot to read, and the one to write. A negative first is a state of
+    # zeros. A negative second marks padding, which leaves no state and whose result is zero.
+    states: Tensor | None = None
 
 
 class FusedDecoder(Protocol):

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from vlserve.kernels.interface import Batch, LayerCache
+from vlserve.kernels.interface import Batch, LayerCache, LayerState
 from vlserve.kernels.reference import Kernels
 from vlserve.layers.layer import Keeps, Room
 from vlserve.layers.rotary import Rotary
@@ -35,6 +35,7 @@ class Model(Protocol):
     parameters: int  # those of the decoder's layers that one token is multiplied by
     keeps: Keeps  # of all layers together
     caches: list[LayerCache]  # of the layers that keep pages
+    states: list[LayerState]  # of the recurrent ones
 
     def allocate(self, room: Room) -> None:
         """Replace the memory for all that the layers keep."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vlserve.errors import UsageError
-from vlserve.kernels.interface import Batch, FusedDecoder, Heads, LayerCache, Norm
+from vlserve.kernels.interface import Batch, FusedDecoder, Heads, LayerCache, LayerState, Norm
 from vlserve.layers.attention import Attention, as_dense
 from vlserve.layers.layer import FeedForward, Keeps, Layer, Mixer, Room, run_layers
 from vlserve.layers.rotary import text_rotary
@@ -41,6 +41,7 @@ class Transformer:
         self.parameters = sum(layer.parameters for layer in self.layers)
         self.keeps = Keeps(*map(sum, zip(*(mixer.keeps for mixer in mixers), strict=True)))
         self.caches: list[LayerCache] = []
+        self.states: list[LayerState] = []
         self._paged = [mixer for mixer in mixers if isinstance(mixer, Attention)]
         self._fused: FusedDecoder | None = None
 

@@ -187,7 +187,7 @@ class GpuRunner(ModelRunner):
         room = settings.kv_cache_memory_bytes or self._allowance(loaded) - loaded.held
         context = settings.max_model_len or self.model.spec.max_positions
         context = min(context, max(settings.block_size, room // self.model.keeps.token_bytes))
-        self.model.allocate(Room(1, settings.block_size))
+        self.model.allocate(Room(1, settings.block_size, slots=1))
         self._capture(limits.max_num_seqs, context, verify=False)
         images = tower and self._hold_images(tower, limits.encoder_cache_tokens)
         # Only the reference's attention takes memory that grows with the context.

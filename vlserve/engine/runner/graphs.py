@@ -45,6 +45,7 @@ class DecodeGraphs:
         self._token_ids = integers(largest, dtype=torch.int64)
         self._rows = integers(5, largest)
         self._tables = integers(largest, blocks)
+        self._state_slots = integers(largest, 2)
         self._query_starts = torch.arange(largest + 1, dtype=torch.int32, device=device)
         self._logits = torch.zeros(largest, model.spec.vocab_size, device=device)
         self._sums = torch.zeros(largest, device=device)
@@ -84,6 +85,8 @@ class DecodeGraphs:
         history = torch.arange(shape.numel(), device=self._kernels.device).sin().view(shape)
         for cache in self._model.caches:
             cache.keys[:blocks] = cache.values[:blocks] = history
+        for state in self._model.states:
+            state.windows[0] = state.matrices[0] = 0.1
         errors = [0.0]
         # Each bucket's fewest sequences, so its most padding.
         for seqs in (size + 1 for size in (0, *self.sizes[:-1]) if size + 1 < blocks):
@@ -110,6 +113,10 @@ class DecodeGraphs:
         width = min(inputs.batch.block_tables.shape[1], self._tables.shape[1])
         tables = np.zeros((size, width), np.int32)
         tables[:seqs] = inputs.batch.block_tables[:, :width]
+        if inputs.state_slots is not None and self._model.states:
+            states = np.full((size, 2), -1, np.int32)
+            states[:seqs] = inputs.state_slots
+            self._state_slots[:size] = self._kernels.upload(states)
         self._rows[:, :size] = self._kernels.upload(rows)
         self._tables[:size, :width] = self._kernels.upload(tables)
         return HostBatch(np.arange(size + 1, dtype=np.int32), rows[LENGTHS], tables)
@@ -125,6 +132,7 @@ class DecodeGraphs:
             max_query=1,
             max_length=self._max_length,
             host=host,
+            states=self._state_slots[:size],
         )
 
     def _forward(self, host: HostBatch) -> None:
@@ -135,7 +143,10 @@ class DecodeGraphs:
         self._logits[:size], self._sums[:size] = output
 
     def _trial(self, seqs: int) -> Inputs:
-        """Decodes of ragged lengths. All have block 0 as their history, then one of their own."""
+        """Decodes of ragged lengths. All have block 0 as their history, then one of their own.
+
+        Likewise, all read state slot 0 and write another, so a trial can be run twice.
+        """
         block_size = self._model.caches[0].block_size
         rows = np.arange(seqs, dtype=np.int32)
         last = (300 + 37 * rows) % min(self._max_length, 400)
@@ -150,6 +161,7 @@ class DecodeGraphs:
             images=[],
             max_query=1,
             max_length=int(last.max(initial=0)) + 1,
+            state_slots=np.stack([0 * rows, rows + 1], 1),
         )
 
 

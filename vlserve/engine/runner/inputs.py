@@ -30,6 +30,7 @@ class Inputs:
     images: list[ImageSlice]
     max_query: int
     max_length: int
+    state_slots: NDArray[np.int32] | None = None  # [seqs, 2], for a model with recurrent layers
 
 
 def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size: int) -> Inputs:
@@ -62,6 +63,7 @@ def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size
                 own = state.positions[:, chunk.start : chunk.start + chunk.count]
                 positions[:, first : first + own.shape[1]] = own
     sampled = [end - 1 for chunk, end in zip(chunks, query_starts[1:], strict=True) if chunk.sample]
+    state_slots = [(c.state.source, c.state.target) for c in chunks if c.state is not None]
     return Inputs(
         token_ids=np.array(token_ids, np.int64),
         positions=positions,
@@ -71,6 +73,7 @@ def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size
         images=images,
         max_query=max(counts),
         max_length=max(lengths),
+        state_slots=np.array(state_slots, np.int32) if state_slots else None,
     )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vlserve.config import GIB, MIB, Settings
 from vlserve.errors import UsageError
@@ -13,11 +13,15 @@ log = logging.getLogger(__name__)
 
 # The products of one SmolVLM tile. A CPU step is about this long, so streams keep moving.
 CPU_STEP_FLOPS = 175e9
+# With fewer of a prompt's rows for each expert, a CPU step waits for memory and not for arithmetic.
+ROWS_PER_EXPERT = 16
 # Qwen's own limit for one image, and 256 of SmolVLM's tiles.
 ENCODER_CACHE_TOKENS = 16384
 SMALLEST_ENCODER_CACHE = 1024
 # Logits, their logarithms, probabilities and integer weights, with copies, for one token id.
 SAMPLER_BYTES = 36
+# More snapshots than this would hardly be used.
+SNAPSHOTS_PER_SEQUENCE = 8
 # The allocator's slack, grammars, and the prompts of running sequences.
 HEADROOM = 192 * MIB
 
@@ -54,6 +58,8 @@ def step_limits(
 def cpu_limits(settings: Settings, model: Model, free: int) -> Limits:
     flops = 2 * model.parameters
     tokens = min(max(2 ** round(math.log2(CPU_STEP_FLOPS / flops)), 64), 2048)
+    if (experts := model.spec.experts) is not None:
+        tokens = max(tokens, ROWS_PER_EXPERT * experts.count // experts.chosen)
     tower, budget, cached = model.tower, 1, ENCODER_CACHE_TOKENS
     if tower is not None:
         flops = 2 * tower.layers[0].parameters * tower.spec.merge_size**2
@@ -94,6 +100,11 @@ def step_bytes(model: Model, limits: Limits, context: int) -> int:
     spec = model.spec
     heads = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
     token = 4 * (4 * spec.hidden_size + 3 * heads + 4 * spec.intermediate_size)
+    if spec.recurrent is not None:
+        token += 4 * 3 * spec.recurrent.projected
+    if (experts := spec.experts) is not None:
+        picks = experts.chosen + -(-experts.shared_size // experts.size)
+        token += 4 * 2 * picks * (spec.hidden_size + experts.size)
     gathered = context * (8 * spec.kv_heads * spec.head_dim + 6 * model.kernels.slab_rows)
     sampler = limits.max_num_seqs * spec.vocab_size * SAMPLER_BYTES
     return limits.max_num_batched_tokens * token + gathered + sampler
@@ -114,6 +125,31 @@ def cpu_cache_budget(settings: Settings, model: Model, limits: Limits, free: int
     # A larger model earns a larger cache: as much as its decoder takes in 16 bits.
     wanted = max(GIB, 2 * model.parameters)
     return CacheBudget(min(wanted, spare // 2), spare)
+
+
+def size_states(
+    settings: Settings, state_bytes: int, limits: Limits, budget: CacheBudget
+) -> tuple[int, Limits, CacheBudget]:
+    """Slots for recurrent states, the limits that they allow, and what is left for the KV cache.
+
+    States take a third of the memory at most. Snapshots are of use only while their blocks are
+    cached, so they take no more than half as much as the KV cache does by default.
+    """
+    if not state_bytes:
+        return 0, limits, budget
+    room = budget.most // 3 // state_bytes
+    if room < 2:
+        raise UsageError(
+            f"not enough memory: {size(budget.most)} is left for the caches, and this model's "
+            f"recurrent layers need {size(6 * state_bytes)}"
+        )
+    seqs = min(limits.max_num_seqs, room - max(1, room // 4))
+    if seqs < limits.max_num_seqs:
+        log.info("Memory for recurrent states limits a batch to %d sequences", seqs)
+    wanted = budget.default // 2 // state_bytes if settings.enable_prefix_caching else 0
+    slots = min(room, seqs + max(1, min(wanted, SNAPSHOTS_PER_SEQUENCE * seqs)))
+    left = budget.most - slots * state_bytes
+    return slots, replace(limits, max_num_seqs=seqs), CacheBudget(min(budget.default, left), left)
 
 
 def size_cache(

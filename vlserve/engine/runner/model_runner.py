@@ -63,17 +63,19 @@ class ModelRunner:
         self.results: deque[list[Sample]] = deque()
         if model.tower is not None:
             self.embeddings = Embeddings(model.tower)
-        limits = self.limits()
-        token_bytes, budget = self.model.keeps.token_bytes, self.cache_budget(limits)
+        limits, (token_bytes, state_bytes) = self.limits(), model.keeps
+        budget = self.cache_budget(limits)
+        slots, limits, budget = memory.size_states(settings, state_bytes, limits, budget)
         blocks, context = memory.size_cache(
             settings, checkpoint.text.max_positions, token_bytes, budget, limits.max_num_seqs
         )
-        self.model.allocate(Room(blocks, settings.block_size))
+        self.model.allocate(Room(blocks, settings.block_size, slots))
         self.capacity = Capacity(
             num_blocks=blocks,
             block_size=settings.block_size,
             max_model_len=context,
             encoder_stages=len(model.tower.layers) if model.tower else 1,
+            state_slots=slots,
             lookahead=self.lookahead,
             details=self.kernels.describe(),
             **dataclasses.asdict(limits),
@@ -131,6 +133,7 @@ class ModelRunner:
             max_query=inputs.max_query,
             max_length=inputs.max_length,
             host=host,
+            states=None if inputs.state_slots is None else upload(inputs.state_slots),
         )
         sampled = None if len(inputs.sampled) == len(inputs.slots) else upload(inputs.sampled)
         images = [

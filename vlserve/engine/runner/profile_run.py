@@ -6,7 +6,7 @@ from msgspec import structs
 from torch import Tensor
 
 from vlserve.engine.runner.memory import Limits
-from vlserve.messages import Chunk
+from vlserve.messages import Chunk, StateSlots
 from vlserve.models.tower import Encoding, Tower
 from vlserve.types import Grid, Pixels, Prompt, SamplingParams
 
@@ -33,13 +33,14 @@ def largest_step(
 ) -> list[tuple[Chunk, Prompt, SamplingParams]]:
     """A full batch in which every sequence samples. The first holds at least `context` tokens.
 
-    All of it reads and writes block 0, so any cache will do, and the results mean nothing.
+    All of it uses block 0 and state slot 0, so any cache will do, and the results mean nothing.
     """
     work = []
     for seq in range(limits.max_num_seqs):
         count = 1 if seq else limits.max_num_batched_tokens - limits.max_num_seqs + 1
         length = 1 if seq else max(count, context)
-        chunk = Chunk(seq, length - count, count, (0,) * -(-length // block_size), sample=True)
+        blocks = (0,) * -(-length // block_size)
+        chunk = Chunk(seq, length - count, count, blocks, sample=True, state=StateSlots(-1, 0))
         # With one plain row among them, the sampler has to gather the others.
         plain = structs.replace(COSTLY, temperature=0.0, logprobs=None, logit_bias=((0, 1.0),))
         work.append((chunk, Prompt((0,) * length), plain if seq == 1 else COSTLY))
