@@ -12,7 +12,7 @@ from replay import stored
 from vlserve.errors import UsageError
 from vlserve.journal import bodies, bundle
 from vlserve.journal.files import MEDIA
-from vlserve.journal.records import Manifest, Outcome, Request
+from vlserve.journal.records import Incident, Manifest, Outcome, Request
 from vlserve.text import as_text
 
 _SEGMENT_START = re.compile(r'\s*\{\s*"type"\s*:\s*"manifest"')
@@ -25,6 +25,7 @@ class Source:
     manifests: list[Manifest] = field(default_factory=list)
     requests: dict[str, Request] = field(default_factory=dict)  # by key, in order of arrival
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    incidents: list[Incident] = field(default_factory=list)
     steps: tuple[bundle.Step, ...] = ()  # this and the next two: of a bundle
     stack: str = ""
     owners: dict[int, str] = field(default_factory=dict)  # each sequence's request, by key
@@ -37,12 +38,16 @@ class Source:
     @property
     def suspects(self) -> set[str]:
         seqs = self.fault.seqs if self.fault else ()
-        return {self.owners[seq] for seq in seqs if seq in self.owners}
+        named = {key for incident in self.incidents for key in incident.suspects}
+        return named | {self.owners[seq] for seq in seqs if seq in self.owners}
 
     def file(self, digest: str) -> bytes:
         return stored.read_media(self.folder, f"{MEDIA}/{digest}")
 
-    def add(self, where: str, record: Request | Outcome) -> None:
+    def add(self, where: str, record: Request | Outcome | Incident) -> None:
+        if isinstance(record, Incident):
+            self.incidents.append(record)
+            return
         if isinstance(record, Outcome):
             # Its request may have been in a segment that the cap has since deleted.
             self.outcomes[record.key] = record
@@ -98,7 +103,8 @@ def read_capture(name: str, segments: Iterable[Path]) -> Source:
         source.notes.append(f"{where}: the last line is cut short, and is left out")
 
     for segment in segments:
-        records = stored.lines(source.folder, segment.name, Manifest | Request | Outcome, on_cut)
+        kinds = Manifest | Request | Outcome | Incident
+        records = stored.lines(source.folder, segment.name, kinds, on_cut)
         for position, (where, record) in enumerate(records):
             if isinstance(record, Manifest):
                 source.manifests.append(record)

@@ -83,10 +83,11 @@ def _open(folder: Path, name: str) -> io.BufferedReader:
 def _typed(value: Any, kind: Any, where: str) -> Any:
     # The version comes first: a newer format may differ in any other way.
     version = value.get("version") if isinstance(value, dict) else None
-    if isinstance(version, int) and version != VERSION:
+    if isinstance(version, int) and not 1 <= version <= VERSION:
         advice = ": upgrade vlserve" if version > VERSION else ""
         raise UsageError(
-            f"{where}: the format is version {version}, and this vlserve reads {VERSION}{advice}"
+            f"{where}: the format is version {version}, "
+            f"and this vlserve reads up to {VERSION}{advice}"
         )
     try:
         return msgspec.convert(value, kind)

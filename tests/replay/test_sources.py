@@ -80,7 +80,7 @@ def test_files_that_went_through_an_editor_or_an_archive_are_read(
 @pytest.mark.parametrize(
     ("number", "fields", "cause"),
     [
-        (1, {"version": 2, "created": "new"}, "version 2, and this vlserve reads 1: upgrade"),
+        (1, {"version": 3, "created": "new"}, "version 3, and this vlserve reads up to 2: upgrade"),
         (3, {"time": "noon"}, "$.time"),
         (3, {"endpoint": "@example.com/v1"}, "$.endpoint"),
         (3, {"body": {}}, "no file at"),
@@ -129,9 +129,9 @@ def test_a_bundle_that_is_newer_cut_or_incomplete_is_refused(bundle):
     (pixels,) = (bundle / "pixels").iterdir()
     pixels.write_bytes(bytes(pixels.stat().st_size))
     assert f"{pixels} does not match" in refusal("crash", bundle)
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 3'))
     assert "upgrade vlserve" in refusal("crash", bundle)
-    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": two'))
+    manifest.write_text(manifest.read_text().replace('"version": 3', '"version": two'))
     assert f"{manifest}, line 3: " in refusal("show", bundle)
     assert f"the latest bundle in it is {bundle}" in refusal("crash", bundle.parent)
 

@@ -84,7 +84,7 @@ class RecordedEngine:
 
     def abort(self, seq):
         self.engine.handle(Abort(seq))
-        self.recorder.released(seq)
+        self.recorder.released(seq, None)
 
     def finish(self):
         while self.engine.step():
@@ -96,5 +96,5 @@ class RecordedEngine:
             self.recorder.planned(message)
         elif isinstance(message, Stepped):
             self.recorder.stepped(message)
-            for seq, _ in message.finished:
-                self.recorder.released(seq)
+            for seq, reason in message.finished:
+                self.recorder.released(seq, reason)

@@ -18,7 +18,7 @@ from vlserve.config import MIB, Settings
 from vlserve.errors import ApiError, UsageError
 from vlserve.journal import bodies
 from vlserve.journal.manifest import server_manifest
-from vlserve.journal.records import Choice, Outcome, Request, ToolCall
+from vlserve.journal.records import Choice, Incident, Outcome, Request, ToolCall
 from vlserve.journal.segments import SegmentWriter, TooLarge
 from vlserve.spec import Checkpoint
 
@@ -82,6 +82,9 @@ class CaptureWriter:
         if self._segments is not None:
             manifest = server_manifest(self._settings, self._checkpoint, details)
             self.enqueue(lambda segments: segments.describe(manifest), 0)
+
+    def fault(self, incident: Incident) -> None:
+        self.enqueue(lambda segments: segments.append(incident), 1000)
 
     def begin(self, request_id: str, endpoint: str, body: bytes) -> "Entry":
         """Note a request's arrival. Every entry must be ended."""

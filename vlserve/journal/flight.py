@@ -4,17 +4,20 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 
 from vlserve.config import MIB, Settings
-from vlserve.journal import retention
+from vlserve.errors import ApiError
+from vlserve.journal import bodies, retention
 from vlserve.journal.bundle import write_bundle
 from vlserve.journal.manifest import server_manifest
-from vlserve.journal.snapshot import Snapshot, Tracked, TrackedStep, origin_size
-from vlserve.messages import Capacity, Fault, Step, Stepped, Submit
+from vlserve.journal.records import Incident
+from vlserve.journal.snapshot import Decode, Snapshot, Tracked, TrackedStep, origin_size
+from vlserve.messages import Capacity, Fault, FinishReason, Step, Stepped, Submit
 from vlserve.spec import Checkpoint
 from vlserve.supervisor.generation import Origin
 
@@ -33,7 +36,14 @@ WRITE_SECONDS = 20.0
 class FlightRecorder:
     """Implements `vlserve.supervisor.recorder.Recorder`."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        decode: Decode | None = None,
+        on_fault: Callable[[Incident], None] | None = None,
+    ) -> None:
+        self._decode, self._on_fault = decode, on_fault
         self._settings = settings
         self._checkpoint = checkpoint
         self._on = settings.max_crash_bundles > 0
@@ -102,16 +112,27 @@ class FlightRecorder:
             if (sequence := self._sequences.get(seq)) is not None:
                 sequence.finish_reason = reason
 
-    def released(self, seq: int) -> None:
+    def released(self, seq: int, outcome: FinishReason | ApiError | None) -> None:
         sequence = self._sequences.get(seq)
         if sequence is None or seq in self._ended:
             return
         sequence.ended = time.monotonic()
+        if isinstance(outcome, ApiError):
+            sequence.error = (outcome.status, outcome.code)
+        else:
+            sequence.finish_reason = sequence.finish_reason or outcome
         self._ended[seq] = sequence.nbytes
         self.nbytes += self._ended[seq]
         self._trim()
 
     async def write_bundle(self, fault: Fault) -> Path | None:
+        when, folder = time.time(), await self._bundle(fault)
+        if self._on_fault is not None:
+            detail, name = bodies.scrub(fault.detail), folder.name if folder else None
+            self._on_fault(Incident(kind=fault.kind, detail=detail, time=when, bundle=name))
+        return folder
+
+    async def _bundle(self, fault: Fault) -> Path | None:
         if not self._on or self._capacity is None:
             return None
         snapshot = Snapshot(
@@ -119,6 +140,7 @@ class FlightRecorder:
             self._capacity,
             [step.copy() for step in self._steps if not step.discarded],
             {seq: sequence.copy() for seq, sequence in self._sequences.items()},
+            self._decode,
         )
         try:
             written = asyncio.wrap_future(self._disk.submit(self._write, snapshot))

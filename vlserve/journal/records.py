@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-VERSION = 1
+VERSION = 2
 
 # A digest is the only thing read from a file that becomes part of a path.
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
@@ -71,6 +71,7 @@ class Choice(Struct, frozen=True, kw_only=True, omit_defaults=True):
     token_ids: tuple[int, ...] | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     finish_reason: str | None = None
+    decoded: str | None = None  # the tokens, for reading, where what the client got is unknown
 
 
 class Outcome(Record, frozen=True, kw_only=True, tag="outcome"):
@@ -87,3 +88,13 @@ class Outcome(Record, frozen=True, kw_only=True, tag="outcome"):
     completion_tokens: Natural | None = None
     first_token: Seconds | None = None
     duration: Seconds | None = None
+
+
+class Incident(Record, frozen=True, kw_only=True, tag="fault"):
+    """A fault of the engine, among a capture's requests."""
+
+    kind: str
+    detail: str = ""
+    time: Seconds | None = None
+    suspects: tuple[str, ...] = ()  # keys of requests, where the log or dump says no more of them
+    bundle: str | None = None  # its name

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,13 +12,15 @@ from msgspec import structs
 from vlserve.config import MIB
 from vlserve.journal import bodies
 from vlserve.journal import bundle as stored
-from vlserve.journal.records import Choice, Manifest, Outcome, Request
+from vlserve.journal.records import Choice, End, Manifest, Outcome, Request
 from vlserve.messages import Capacity, Fault, Step, Submit
 from vlserve.supervisor import canary
 from vlserve.supervisor.generation import Origin
 
 # Older steps are left out to stay within this. The failing step's sequences are always kept.
 MAX_BUNDLE_BYTES = 512 * MIB
+
+Decode = Callable[[Sequence[int]], str]
 
 
 @dataclass(slots=True)
@@ -47,6 +50,7 @@ class Tracked:
     first_token: float | None = None
     ended: float | None = None
     finish_reason: str | None = None
+    error: tuple[int, str | None] | None = None  # its status and code
 
     @property
     def nbytes(self) -> int:
@@ -62,6 +66,7 @@ class Snapshot:
     capacity: Capacity
     steps: list[TrackedStep]
     sequences: dict[int, Tracked]
+    decode: Decode | None = None
     epoch: float = field(default_factory=lambda: time.time() - time.monotonic())
 
     def bundle(self, manifest: Manifest) -> stored.Bundle:
@@ -131,21 +136,34 @@ class Snapshot:
         )
         bundle.requests[key], media = bodies.split(request, origin.body, origin.media)
         bundle.media.update(media)
-        finished = all(tracked.finish_reason for tracked in siblings)
+        status, code = next((t.error for t in siblings if t.error), (None, None))
         ends = [tracked.ended for tracked in siblings if tracked.ended is not None]
         starts = [tracked.first_token for tracked in siblings if tracked.first_token is not None]
         bundle.outcomes[key] = Outcome(
             key=key,
-            end="answered" if finished else "cut",
+            end="error" if status else _end(siblings),
+            status=status,
+            code=code,
             choices=tuple(
-                Choice(token_ids=tuple(tracked.output), finish_reason=tracked.finish_reason)
+                Choice(
+                    token_ids=tuple(tracked.output),
+                    finish_reason=tracked.finish_reason,
+                    decoded=self.decode(tracked.output) if self.decode else None,
+                )
                 for tracked in siblings
             ),
+            cached_tokens=next((cached for _, cached in siblings[0].admissions), None),
             prompt_tokens=len(siblings[0].submit.prompt.token_ids),
             completion_tokens=sum(len(tracked.output) for tracked in siblings),
             first_token=_between(origin.arrival, min(starts, default=None)),
             duration=_between(origin.arrival, max(ends) if len(ends) == len(siblings) else None),
         )
+
+
+def _end(siblings: list[Tracked]) -> End:
+    if all(tracked.finish_reason for tracked in siblings):
+        return "answered"
+    return "left" if all(tracked.ended is not None for tracked in siblings) else "cut"
 
 
 def _add_sequence(bundle: stored.Bundle, key: str | None, tracked: Tracked) -> None:

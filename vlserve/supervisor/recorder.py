@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Protocol
 
-from vlserve.messages import Capacity, Fault, Step, Stepped, Submit
+from vlserve.errors import ApiError
+from vlserve.messages import Capacity, Fault, FinishReason, Step, Stepped, Submit
 from vlserve.supervisor.generation import Origin
 
 
@@ -21,8 +22,8 @@ class Recorder(Protocol):
 
     def stepped(self, result: Stepped) -> None: ...
 
-    def released(self, seq: int) -> None:
-        """The sequence has ended, for whatever reason."""
+    def released(self, seq: int, outcome: FinishReason | ApiError | None) -> None:
+        """The sequence has ended. With no outcome, it was cancelled."""
 
     async def write_bundle(self, fault: Fault) -> Path | None:
         """Write what is known at the moment of the call; None if bundles are off or it failed."""

@@ -122,7 +122,7 @@ class Supervisor:
 
     def released(self, generation: Generation) -> None:
         if self._recorder:
-            self._recorder.released(generation.seq)
+            self._recorder.released(generation.seq, generation.outcome)
         if generation.origin.endpoint != canary.ENDPOINT:
             self._limits.release(generation.prompt, generation.background)
             self._metrics.ended(generation)
