@@ -1,6 +1,7 @@
 """Everything that passes between the front end, the scheduler and the runner."""
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -8,7 +9,7 @@ from vlserve.config import Settings
 from vlserve.spec import Checkpoint
 from vlserve.types import Prompt, SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "repetition"]
 RowError = Literal["non_finite", "grammar"]
 FaultKind = Literal["exception", "death", "hang", "stall", "starvation", "non_finite"]
 
@@ -30,6 +31,10 @@ class Capacity(Struct, frozen=True, kw_only=True):
     # For a model with recurrent layers: a slot for each sequence's state, and more for snapshots.
     # Such a model cannot run a position twice.
     state_slots: int = 0
+    # A step with drafts draws this many tokens at most. With 0, nothing is drafted.
+    draft_rows: int = 0
+    # What one more row adds to a step's time, as a share of a step with one row.
+    row_cost: float = 0.0
     # Whether a step may be launched before the one before it is collected.
     lookahead: bool = False
     # For the ready line and for manifests: device, back end, number format and the like.
@@ -65,14 +70,18 @@ class Chunk(Struct, frozen=True, array_like=True):
     seq: int
     start: int
     count: int
-    blocks: tuple[int, ...]  # the whole block table, covering at least start + count tokens
+    blocks: tuple[int, ...]  # the block table past its first `kept` entries
     sample: bool  # the chunk reaches the sequence's end, so a token is drawn
     cached: int = 0  # on a sequence's first chunk: the tokens found in the prefix cache
     state: StateSlots | None = None
+    kept: int = 0  # the length of the table that the sequence's earlier chunks gave, if it holds
+    # Guesses at the next draws. They run after the chunk's tokens, and a token is drawn after each.
+    draft: tuple[int, ...] = ()
+    score: bool = False  # its prompt's log-probabilities are wanted
 
 
 class Step(Struct, frozen=True, tag=True):
-    """One step, self-contained given its sequences. It runs in the order of its fields."""
+    """One step. It runs in the order of its fields."""
 
     index: int
     evict: tuple[str, ...] = ()  # embeddings, whole or half made, to drop; unknown ones are fine
@@ -82,6 +91,31 @@ class Step(Struct, frozen=True, tag=True):
     @property
     def seqs(self) -> set[int]:
         return {work.seq for work in self.encodes} | {chunk.seq for chunk in self.chunks}
+
+
+class Score(NamedTuple):
+    """A prompt token's log-probability, given the tokens before it."""
+
+    token: int
+    logprob: float
+    rank: int  # 1 for the likeliest
+    top: tuple[tuple[int, float], ...]
+
+
+class PromptScores(Struct, frozen=True, array_like=True):
+    """A `Score` for each prompt token but the first. Packed, they take a twentieth of the room."""
+
+    width: int  # the token itself, then its alternatives
+    ids: bytes  # int32 [tokens, width]
+    logprobs: bytes  # float32 [tokens, width]
+    ranks: bytes  # int32 [tokens]
+
+    def __iter__(self) -> Iterator[Score]:
+        ids, logprobs = memoryview(self.ids).cast("i"), memoryview(self.logprobs).cast("f")
+        for index, rank in enumerate(memoryview(self.ranks).cast("i")):
+            row = slice(index * self.width, (index + 1) * self.width)
+            own, *top = zip(ids[row], logprobs[row], strict=True)
+            yield Score(*own, rank, tuple(top))
 
 
 class Sample(Struct, frozen=True, array_like=True):
@@ -95,6 +129,12 @@ class Sample(Struct, frozen=True, array_like=True):
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
     error: RowError | None = None
+    prompt_scores: PromptScores | None = None  # with the first token, if they were asked for
+    forced: tuple[int, ...] = ()  # the tokens that its grammar demands next, as far as is known
+    # Of the request's `prediction`: whether a draft of it held this token, and how many drafted
+    # tokens this one refuted.
+    accepted: bool = False
+    rejected: int = 0
 
 
 # From the front end to the engine.
@@ -156,13 +196,15 @@ class Load(Struct, frozen=True, array_like=True):
     prefix_hits: int = 0
     image_queries: int = 0
     image_hits: int = 0
+    drafted: int = 0
+    drafts_accepted: int = 0
 
 
 class Stepped(Struct, frozen=True, tag=True):
     """The oldest step in flight is over."""
 
     index: int
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[Sample, ...] = ()  # in order; a sequence with a draft may have several
     finished: tuple[tuple[int, FinishReason], ...] = ()
     load: Load = Load()
     out_of_memory: bool = False  # nothing was kept, and the work comes again in smaller steps
