@@ -1,65 +1,150 @@
-"""Which tokens a grammar allows next, through llguidance."""
+"""Which tokens a grammar allows next.
 
-import functools
+A client chooses how much time and memory one mask takes, and nothing can interrupt llguidance. So
+masks are made in a worker process, which ends when a grammar overdraws its budget.
+"""
+
+import itertools
 import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
 import weakref
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import tokenizers
-from llguidance import LLMatcher, LLTokenizer
+from cachetools import TTLCache
+from msgspec import Struct, msgpack
 from numpy.typing import NDArray
 
+from vlserve.children import import_path, shielded
 from vlserve.engine.sequence import SequenceState
-from vlserve.prompt.tokenizer import Tokenizer
 from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)
 
-COMPILED_GRAMMARS = 32
+# A grammar that overdrew is refused for this long, so that its other choices cost nothing.
+REFUSED_SECONDS = 60.0
+
+# A sequence, the index of the output token to be drawn, and a draft of the tokens from there on.
+Position = tuple[SequenceState, int, Sequence[int]]
+
+
+class Masks(NamedTuple):
+    """A row for the position, and one after each draft token that the grammar allows."""
+
+    bits: NDArray[np.uint8]  # [rows, vocabulary / 8], the lowest bit first
+    forced: list[int]  # what must follow the last row's position
+
+
+class Ask(Struct, array_like=True):
+    matcher: int
+    grammar: str | None  # given when the matcher begins again
+    tokens: list[int]  # to consume first
+    draft: Sequence[int]
+
+
+class Answer(Struct, array_like=True):
+    bits: bytes = b""
+    forced: list[int] = []
+    error: str = ""
+
+
+@dataclass
+class _Cursor:
+    matcher: int
+    consumed: int
 
 
 class Grammars:
     """A matcher catches up with its sequence's output when asked, which also covers resuming."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, tick: Callable[[], None] = lambda: None) -> None:
         self._checkpoint = checkpoint
-        self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
-        self._matchers: weakref.WeakKeyDictionary[SequenceState, tuple[LLMatcher, int]]
-        self._matchers = weakref.WeakKeyDictionary()
+        self._tick = tick
+        self._worker: _Worker | None = None  # started on first use, to keep it out of restarts
+        self._refused: TTLCache[str | None, bool] = TTLCache(32, REFUSED_SECONDS)
+
+    def masks(self, positions: Sequence[Position]) -> list[Masks | None]:
+        """None where the grammar cannot go on."""
+        masks: list[Masks | None] = [None] * len(positions)
+        left = deque(enumerate(positions))
+        retried = None
+        while left := deque(e for e in left if e[1][0].params.grammar not in self._refused):
+            worker = self._worker = self._worker or _Worker(self._checkpoint)
+            try:
+                worker.ask([position for _, position in left])
+                while left:
+                    masks[left[0][0]] = self._read(worker.answer())
+                    left.popleft()
+                    self._tick()
+            except (EOFError, ConnectionError):
+                self._worker = None
+                row, (state, _, _) = left[0]
+                # Memory is shared, so only a new worker can show whose fault a lack of it is.
+                if worker.end() == -signal.SIGPROF or row == retried:
+                    log.warning("A grammar cannot go on: it takes too much time or memory.")
+                    self._refused[state.params.grammar] = True
+                retried = row
+        return masks
 
     def allowed(self, state: SequenceState, index: int) -> NDArray[np.bool_] | None:
         """For output token `index`: [vocabulary]. None when the grammar cannot go on."""
-        assert state.params.grammar is not None
-        matcher, consumed = self._matchers.get(state, (None, 0))
-        if matcher is None or consumed > index:
-            matcher, consumed = self._compiled(state.params.grammar).deep_copy(), 0
-        if index > consumed:
-            matcher.consume_tokens(state.output(index, consumed))
-        self._matchers[state] = matcher, index
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        # Rows of logits past the tokenizer's last token are padded with zeros.
-        mask = np.unpackbits(bits, count=self._checkpoint.text.vocab_size, bitorder="little")
-        if matcher.is_error() or not mask.any():
-            log.warning("A grammar cannot go on: %s", matcher.get_error().partition("\n")[0])
+        (masks,) = self.masks([(state, index, ())])
+        if masks is None:
             return None
-        return mask.view(np.bool_)
+        count = self._checkpoint.text.vocab_size
+        return np.unpackbits(masks.bits[0], count=count, bitorder="little").view(np.bool_)
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, grammar, log_level=0)
+    def _read(self, answer: Answer) -> Masks | None:
+        if not answer.bits:
+            log.warning("A grammar cannot go on: %s", answer.error)
+            return None
+        width = -(-self._checkpoint.text.vocab_size // 8)
+        return Masks(np.frombuffer(answer.bits, np.uint8).reshape(-1, width), answer.forced)
 
-    @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        """Built on first use, to keep it out of every start and restart."""
-        path = Path(self._checkpoint.folder, "tokenizer.json")
-        if not path.is_file():
-            converted = Tokenizer(self._checkpoint)  # it owns the file, so it is kept until read
-            path = converted.path
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        # llguidance must know every stop token, and some are declared only in other files.
-        stops = list(self._checkpoint.stop_token_ids)
-        unknown = range(tokenizer.get_vocab_size(), max(stops, default=0) + 1)
-        tokenizer.add_special_tokens([f"<|undeclared {token}|>" for token in unknown])
-        return LLTokenizer(tokenizer.to_str(), eos_token=stops or None)
+
+class _Worker:
+    """The engine's end of `mask_worker`, and what that process knows of each sequence."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._channel, theirs = multiprocessing.Pipe()
+        with theirs, shielded():
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.mask_worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": import_path()},
+            )
+        self.end = weakref.finalize(self, _end, self._process)
+        self._cursors: weakref.WeakKeyDictionary[SequenceState, _Cursor]
+        self._cursors = weakref.WeakKeyDictionary()
+        self._ids = itertools.count()
+        self._channel.send_bytes(msgpack.encode(checkpoint))
+        self._channel.recv_bytes()  # so a worker that cannot start is no grammar's fault
+
+    def ask(self, positions: Sequence[Position]) -> None:
+        asks = [self._ask(*position) for position in positions]
+        kept = [cursor.matcher for cursor in self._cursors.values()]
+        self._channel.send_bytes(msgpack.encode((kept, asks)))
+
+    def answer(self) -> Answer:
+        return msgpack.decode(self._channel.recv_bytes(), type=Answer)
+
+    def _ask(self, state: SequenceState, index: int, draft: Sequence[int]) -> Ask:
+        cursor, grammar = self._cursors.get(state), None
+        if cursor is None or cursor.consumed > index:
+            cursor = self._cursors[state] = _Cursor(next(self._ids), 0)
+            grammar = state.params.grammar
+        tokens, cursor.consumed = state.output(index, cursor.consumed), index
+        return Ask(cursor.matcher, grammar, tokens, draft)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> int:
+    process.kill()
+    return process.wait()

@@ -1,0 +1,62 @@
+"""Masks, as the sampler asks for them, from a real worker."""
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+
+from tests.support.checkpoints import tiny
+from vlserve.checkpoint import load_checkpoint
+from vlserve.engine.sampling.grammar import Grammars
+from vlserve.engine.sequence import SequenceState
+from vlserve.prompt.tokenizer import Tokenizer
+from vlserve.types import Prompt, SamplingParams
+
+CHECKPOINT = load_checkpoint(str(tiny("llama")), None)
+TOKENIZER = Tokenizer(CHECKPOINT)
+CODE = "[01]{2}xyz[2-4]{3}"
+
+
+@pytest.fixture(scope="module")
+def grammars():
+    return Grammars(CHECKPOINT)
+
+
+def ids(text):
+    return [TOKENIZER.token_id(character) for character in text]
+
+
+def position(regex, output="", draft=""):
+    params = SamplingParams(max_tokens=99, grammar=LLMatcher.grammar_from_regex(regex))
+    return SequenceState(Prompt((1,)), params, ids(output), False), len(output), ids(draft)
+
+
+def allowed(masks):
+    rows = np.unpackbits(masks.bits, axis=1, bitorder="little")
+    return ["".join(sorted(TOKENIZER.decode(np.flatnonzero(row).tolist(), True))) for row in rows]
+
+
+def test_a_draft_gets_the_masks_of_its_tokens_and_leaves_no_trace(grammars):
+    state, index, draft = position(CODE, "0", "1xyz29")
+    (masks,) = grammars.masks([(state, index, draft)])
+    assert allowed(masks) == ["01", "x", "y", "z", "234", "234"]
+    state.tokens += ids("0")
+    (masks,) = grammars.masks([(state, index + 1, ())])
+    assert (allowed(masks), masks.forced) == (["x"], ids("xyz"))
+
+
+def test_a_mask_that_would_take_minutes_fails_its_own_sequences_alone(grammars):
+    costly = "[01][01]" + "2?3?" * 40_000 + "4"
+    sound = position(CODE, "01xyz")
+    grammars.masks([sound])
+    worker = grammars._worker
+    *guilty, innocent = grammars.masks([*(position(costly, "01") for _ in range(64)), sound])
+    assert guilty == [None] * 64
+    assert grammars._worker is not worker
+    assert allowed(innocent) == ["234"]
+
+
+def test_a_worker_that_is_killed_from_outside_costs_no_sequence(grammars):
+    sound = position(CODE, "01xyz")
+    grammars.masks([sound])
+    grammars._worker.end()
+    assert allowed(*grammars.masks([sound])) == ["234"]
