@@ -26,6 +26,7 @@ from tests.support.server import Server
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
 from vlserve.errors import ApiError
+from vlserve.protocols.openai import read
 from vlserve.serving import body as wire
 from vlserve.serving.prepare import Preparer
 
@@ -191,7 +192,7 @@ def case(number):
 
 async def in_process(preparer, route, raw):
     try:
-        await preparer.prepare(route, await wire.parse(raw))
+        await preparer.prepare(read(route, await wire.parse(raw)))
     except ApiError as error:
         json.dumps(error.body(), ensure_ascii=False).encode()
         return error.status

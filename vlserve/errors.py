@@ -17,6 +17,9 @@ class ApiError(Exception):
         self.message = message
         self.param = param
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ApiError, (self.status, self.code, self.message, self.param)
+
     def body(self) -> dict[str, Any]:
         if self.status == 429:
             kind = "rate_limit_error"

@@ -1,7 +1,5 @@
 """Prometheus metrics: vLLM's names where the meaning is the same, `vlserve:` for the rest."""
 
-import time
-from collections.abc import Mapping
 from typing import get_args
 
 from prometheus_client import (
@@ -13,9 +11,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from vlserve.errors import ApiError
-from vlserve.messages import FaultKind, Load, Stepped
-from vlserve.supervisor.generation import Generation
+from vlserve.messages import FaultKind, Load
 
 # From a GPU's decode step to a long document on a CPU.
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
@@ -46,8 +42,8 @@ class Metrics:
             ["model_name", "finished_reason"],
             registry=self.registry,
         )
-        self._first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.")
-        self._between_tokens = histogram("vllm:inter_token_latency_seconds", "Between tokens.")
+        self.first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.")
+        self.between_tokens = histogram("vllm:inter_token_latency_seconds", "Between tokens.")
         self._latency = histogram("vllm:e2e_request_latency_seconds", "From arrival to the end.")
         self._queue = histogram("vllm:request_queue_time_seconds", "Until the first step.")
         self._prefill = histogram("vllm:request_prefill_time_seconds", "First step to first token.")
@@ -59,9 +55,9 @@ class Metrics:
         )
         self.convictions = counter("vlserve:convictions", "Requests found to break the engine.")
         self.since_progress = gauge("vlserve:seconds_since_progress", "As the watchdog counts.")
-        self._out_of_memory = counter("vlserve:out_of_memory_steps", "Steps retried smaller.")
-        self._cancelled = counter("vlserve:requests_cancelled", "Sequences stopped unfinished.")
-        self._failed = counter("vlserve:requests_failed", "Sequences that the engine failed.")
+        self.out_of_memory = counter("vlserve:out_of_memory_steps", "Steps retried smaller.")
+        self.cancelled = counter("vlserve:requests_cancelled", "Sequences stopped unfinished.")
+        self.failed = counter("vlserve:requests_failed", "Sequences that the engine failed.")
         self.faults = Counter(
             "vlserve:engine_faults", "Engine faults.", ["kind"], registry=self.registry
         )
@@ -69,32 +65,18 @@ class Metrics:
             self.faults.labels(kind)
         for reason in ("stop", "length"):
             self._successes.labels(model_name, reason)
-        # For the periodic log line.
+        # Plain numbers, which are quicker to add to than a counter.
         self.prompt_tokens = self.generation_tokens = 0
+        self._rendered_tokens = 0
 
     def render(self) -> bytes:
+        self._generated.inc(self.generation_tokens - self._rendered_tokens)
+        self._rendered_tokens = self.generation_tokens
         return generate_latest(self.registry)
 
-    def stepped(self, result: Stepped, generations: Mapping[int, Generation]) -> None:
-        now = time.monotonic()
-        count = 0
-        for sample in result.samples:
-            generation = generations.get(sample.seq)
-            if generation is None or sample.error is not None:
-                continue
-            if generation.first_token_at is None:
-                generation.first_token_at = now
-                self._first_token.observe(now - generation.origin.arrival)
-                self._prompt_tokens.inc(len(generation.prompt.token_ids))
-                self.prompt_tokens += len(generation.prompt.token_ids)
-            else:
-                self._between_tokens.observe(now - generation.last_token_at)
-            generation.last_token_at = now
-            count += 1
-        self._generated.inc(count)
-        self.generation_tokens += count
-        if result.out_of_memory:
-            self._out_of_memory.inc()
+    def prompted(self, tokens: int) -> None:
+        self._prompt_tokens.inc(tokens)
+        self.prompt_tokens += tokens
 
     def loaded(self, before: Load, load: Load) -> None:
         self._running.set(load.running)
@@ -104,18 +86,14 @@ class Metrics:
             if grown := getattr(load, name) - getattr(before, name):
                 counter.inc(grown)
 
-    def ended(self, generation: Generation) -> None:
-        outcome, arrival = generation.outcome, generation.origin.arrival
-        if outcome is None:
-            self._cancelled.inc()
-        elif isinstance(outcome, ApiError):
-            self._failed.inc()
-        elif generation.scheduled_at is not None and generation.first_token_at is not None:
-            self._successes.labels(self.model_name, outcome).inc()
-            self._latency.observe(generation.last_token_at - arrival)
-            self._queue.observe(generation.scheduled_at - arrival)
-            self._prefill.observe(generation.first_token_at - generation.scheduled_at)
-            self._decode.observe(generation.last_token_at - generation.first_token_at)
+    def finished(self, reason: str, queued: float | None, first: float, last: float) -> None:
+        """The seconds from a request's arrival to a choice's first step, first token and last."""
+        self._successes.labels(self.model_name, reason).inc()
+        self._latency.observe(last)
+        self._decode.observe(last - first)
+        if queued is not None:
+            self._queue.observe(queued)
+            self._prefill.observe(first - queued)
 
     def _gauge(self, name: str, text: str) -> Gauge:
         return Gauge(name, text, ["model_name"], registry=self.registry).labels(self.model_name)

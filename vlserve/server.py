@@ -1,12 +1,15 @@
-"""The whole server as one ASGI app: the model's routes, batches and the playground."""
+"""The whole server around a backend, as one ASGI app: its routes, batches and the playground."""
 
 import asyncio
 import logging
+from collections.abc import Sequence
 
-from vlserve import playground
+from litestar.types import ControllerRouterHandler
+
+from vlserve import playground, protocols
 from vlserve.batches import Batches
-from vlserve.config import Settings
 from vlserve.http.app import create_app
+from vlserve.serving.backend import Backend
 from vlserve.serving.service import Service
 
 log = logging.getLogger(__name__)
@@ -17,11 +20,12 @@ REPORT_SECONDS = 10.0
 class Server:
     """`app` answers from the first moment, so that probes do while the model loads."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.service = Service(settings)
-        self._batches = Batches(settings, self.service.complete)
+    def __init__(self, backend: Backend, routes: Sequence[ControllerRouterHandler] = ()) -> None:
+        self.service = Service(backend, protocols.translators())
+        self._backend = backend
+        self._batches = Batches(backend.settings, self.service.complete)
         self._reporter: asyncio.Task[None] | None = None
-        self.app = create_app(self.service, [*playground.routes, *self._batches.routes])
+        self.app = create_app(self.service, [*playground.routes, *self._batches.routes, *routes])
 
     @property
     def downloading(self) -> bool:
@@ -34,16 +38,10 @@ class Server:
         self._reporter = asyncio.create_task(self._report())
 
     def ready_line(self, url: str) -> str:
-        capacity = self.service.supervisor.capacity
-        tokens = capacity.num_blocks * capacity.block_size
-        details = ", ".join(f"{name} {value}" for name, value in capacity.details.items())
-        return (
-            f"{self.service.model_name} is ready at {url} "
-            f"(cache {tokens:,} tokens, context {capacity.max_model_len:,}; {details})"
-        )
+        return f"{self._backend.model_name} is ready at {url} ({self._backend.describe()})"
 
     async def given_up(self) -> None:
-        await self.service.supervisor.given_up.wait()
+        await self._backend.given_up.wait()
 
     async def drain(self) -> None:
         """Refuse new requests, and give the open ones until `--drain-timeout`."""
@@ -51,7 +49,7 @@ class Server:
         try:
             async with asyncio.timeout(seconds):
                 await asyncio.shield(self._batches.stop())
-                await self.service.supervisor.drain()
+                await self.service.drain()
         except TimeoutError:
             log.warning("Ending the requests that are still open after %g s.", seconds)
 
@@ -67,17 +65,16 @@ class Server:
         then, before = clock(), self._tokens()
         while True:
             await asyncio.sleep(REPORT_SECONDS)
-            now, after, load = clock(), self._tokens(), self.service.supervisor.load
+            now, after, load = clock(), self._tokens(), self._backend.load
             if after != before or load.running or load.waiting:
                 log.info(
-                    "%d running, %d waiting, cache %.0f%% full; "
-                    "%.0f prompt tokens/s, %.1f generated tokens/s",
+                    "%d running, %d waiting%s; %.0f prompt tokens/s, %.1f generated tokens/s",
                     load.running,
                     load.waiting,
-                    100 * load.cache_usage,
+                    f", cache {load.cache_usage:.0%} full" if load.cache_usage else "",
                     *((new - old) / (now - then) for new, old in zip(after, before, strict=True)),
                 )
             then, before = now, after
 
     def _tokens(self) -> tuple[int, int]:
-        return self.service.metrics.prompt_tokens, self.service.metrics.generation_tokens
+        return self._backend.metrics.prompt_tokens, self._backend.metrics.generation_tokens

@@ -23,6 +23,7 @@ from vlserve.multimodal import images
 from vlserve.multimodal.jobs import BadMedia
 from vlserve.multimodal.sources import scheme
 from vlserve.prompt.conversation import attachments, parse_messages
+from vlserve.protocols.openai import read
 from vlserve.serving.prepare import Preparer
 from vlserve.spec import Checkpoint
 from vlserve.types import Prompt
@@ -49,7 +50,7 @@ def shrink_requests(search: Search, settings: Settings, checkpoint: Checkpoint) 
                 found = attachments(parse_messages(body["messages"]))
                 if any(scheme(url) not in ("", "data") for part in found for url in part.urls):
                     raise ApiError(400, "invalid_image", "one of its files is not in the bundle")
-            return [draw.prompt for draw in loop.run(preparer.prepare(endpoint, body)).draws]
+            return [draw.prompt for draw in loop.run(preparer.prepare(read(endpoint, body))).draws]
 
         try:
             shrinkers = []

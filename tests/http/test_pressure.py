@@ -12,7 +12,8 @@ from tests.support.checkpoints import tiny
 from tests.support.server import FAKE, Server, environment, wait_for
 from vlserve import server as whole_server
 from vlserve.config import Settings
-from vlserve.http import exchange, host
+from vlserve.http import connections, host
+from vlserve.serving.engine import EngineBackend
 
 ENDLESS = user("[[slow:0.05]]")
 
@@ -108,7 +109,7 @@ async def in_this_process(monkeypatch, folder):
     for name, value in environment(FAKE).items():
         monkeypatch.setenv(name, value)
     settings = Settings(model=str(tiny("llama")), port=0, data_dir=str(folder))
-    server, listener = whole_server.Server(settings), host.listen(settings)
+    server, listener = whole_server.Server(EngineBackend(settings)), host.listen(settings)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     async with host.hosting(server.app, listener, settings):
         try:
@@ -119,7 +120,7 @@ async def in_this_process(monkeypatch, folder):
 
 
 async def test_stalled_clients_hold_up_no_one_and_are_dropped(monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr(exchange, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.5)
     monkeypatch.setattr(whole_server, "REPORT_SECONDS", 0.05)
     caplog.set_level("INFO", "vlserve")
     heavy = {
@@ -138,7 +139,7 @@ async def test_stalled_clients_hold_up_no_one_and_are_dropped(monkeypatch, tmp_p
         ):
             assert (await client.post(CHAT, json={"messages": say("Here.")})).is_success
             await asyncio.to_thread(wait_for, lambda: "client left" in caplog.text)
-            assert service.metrics.generation_tokens < 4000
-            assert service.supervisor.queued_bytes == 0
+            assert service.backend.metrics.generation_tokens < 4000
+            assert service.backend.admission.bytes == 0
             assert (await asyncio.to_thread(uploading.recv, 4096)).startswith(b"HTTP/1.1 408")
     assert "1 running, 0 waiting" in caplog.text

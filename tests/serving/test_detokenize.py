@@ -23,7 +23,7 @@ def pieces_of(detokenizer, ids):
     pieces = []
     for token in ids:
         pieces.append(detokenizer.feed(token))
-        if detokenizer.stopped:
+        if detokenizer.stop:
             break
     return [*pieces, detokenizer.flush()]
 

@@ -4,11 +4,12 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from msgspec import structs
 
-from tests.support.chats import CHAT, user
+from tests.support.chats import CHAT, COMPLETIONS, user
 from tests.support.checkpoints import tiny
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
 from vlserve.errors import ApiError
+from vlserve.protocols.openai import read
 from vlserve.serving import grammar
 from vlserve.serving.prepare import Preparer
 
@@ -23,8 +24,8 @@ def make(family="qwen3", **settings):
 
 
 async def draws(preparer, **fields):
-    job = await preparer.prepare(CHAT, {"messages": user("hi"), **fields})
-    return [draw.params for draw in job.draws]
+    prepared = await preparer.prepare(read(CHAT, {"messages": user("hi"), **fields}))
+    return [draw.params for draw in prepared.draws]
 
 
 async def fits(preparer, **fields):
@@ -48,12 +49,12 @@ def call(name, arguments='{"x": 1}'):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-async def test_the_checkpoints_sampling_defaults_hold_until_the_request_sets_any():
+async def test_the_checkpoints_sampling_defaults_hold_but_temperature_top_p_and_top_k_go_together():
     preparer = make()
     (own,) = await draws(preparer, temperature=None, min_p=0.2)
     assert (own.temperature, own.top_k, own.repetition_penalty, own.min_p) == (0.1, 1, 1.05, 0.2)
     (set_,) = await draws(preparer, temperature=0.7)
-    assert (set_.temperature, set_.top_p, set_.top_k, set_.repetition_penalty) == (0.7, 1, 0, 1)
+    assert (set_.temperature, set_.top_p, set_.top_k, set_.repetition_penalty) == (0.7, 1, 0, 1.05)
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 1e-300}, {"top_p": 0}, {"temperature": "0"}])
@@ -81,8 +82,9 @@ async def test_choices_get_seeds_of_their_own_that_a_neighbouring_seed_does_not_
 
 async def test_a_text_that_has_its_own_first_token_can_go_without_the_tokenizers():
     preparer = make("llama")
-    added = await preparer.tokenize({"prompt": "a"})
-    own = await preparer.tokenize({"prompt": "<|begin_of_text|>a", "add_special_tokens": False})
+    added = await preparer.tokenize(read(COMPLETIONS, {"prompt": "a"}))
+    body = {"prompt": "<|begin_of_text|>a", "add_special_tokens": False}
+    own = await preparer.tokenize(read(COMPLETIONS, body))
     assert own["tokens"] == added["tokens"]
 
 

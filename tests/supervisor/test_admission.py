@@ -4,7 +4,7 @@ import pytest
 
 from vlserve.config import Settings
 from vlserve.errors import ApiError
-from vlserve.supervisor.admission import Limits
+from vlserve.supervisor.admission import Admission
 from vlserve.types import Prompt
 
 
@@ -19,7 +19,7 @@ def refused(limits, nbytes=0, background=False, waiting=0):
 
 @pytest.fixture
 def limits():
-    return Limits(Settings(max_num_seqs=2, max_queued_requests=1, max_queued_bytes=100))
+    return Admission(Settings(max_num_seqs=2, max_queued_requests=1, max_queued_bytes=100))
 
 
 def test_requests_are_bounded_and_places_are_given_back(limits):

@@ -12,6 +12,7 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
+from vlserve import protocols
 from vlserve.batches.dispatch import Dispatcher
 from vlserve.batches.identity import identify
 from vlserve.batches.output import Output
@@ -20,6 +21,7 @@ from vlserve.batches.results import Result
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
 from vlserve.errors import UsageError
+from vlserve.serving.engine import EngineBackend
 from vlserve.serving.service import Service
 from vlserve.spec import Checkpoint
 
@@ -75,14 +77,14 @@ async def _answer(
     settings: Settings, checkpoint: Checkpoint, found: Survey, output: Output
 ) -> bool:
     """False if a signal ended the run."""
-    service = Service(settings, checkpoint)
+    service = Service(EngineBackend(settings, checkpoint), protocols.translators())
     dispatcher = Dispatcher(settings, service.complete, checkpoint.vision)
     stop = asyncio.Event()
     try:
         await service.start()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        given_up = asyncio.create_task(service.supervisor.given_up.wait())
+        given_up = asyncio.create_task(service.backend.given_up.wait())
         given_up.add_done_callback(lambda _: stop.set())
         with _progress(output, found.total) as save:
             await dispatcher.run(output.unanswered(), found.endpoint, output.scope, save, stop)

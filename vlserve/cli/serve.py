@@ -18,7 +18,6 @@ from vlserve.errors import UsageError
 from vlserve.logs import LEVEL_VARIABLE, LEVELS, setup_logging
 
 if TYPE_CHECKING:
-    from vlserve.replicas.cluster import Cluster
     from vlserve.server import Server
 
 log = logging.getLogger(__name__)
@@ -87,14 +86,16 @@ def _warn_of_lost_bundles(settings: Settings) -> None:
         log.warning("Crash bundles cannot be written to %s. Check --crash-dump-folder.", folder)
 
 
-def _server(settings: Settings) -> "Server | Cluster":
-    if settings.replicas is None:
-        from vlserve.server import Server
+def _server(settings: Settings) -> "Server":
+    from vlserve.server import Server
 
-        return Server(settings)
-    from vlserve.replicas.cluster import Cluster
+    if settings.replicas is not None:
+        from vlserve import replicas
 
-    return Cluster(settings)
+        return Server(replicas.backend(settings))
+    from vlserve.serving.engine import EngineBackend
+
+    return Server(EngineBackend(settings))
 
 
 async def _before(work: Awaitable[Any], interruption: Awaitable[Any]) -> bool:

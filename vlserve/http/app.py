@@ -17,10 +17,8 @@ from vlserve.http import docs
 from vlserve.http.access import Guard
 from vlserve.http.exchange import App, exchange
 from vlserve.protocols.openai import schema
-from vlserve.protocols.openai.schema import Json
-from vlserve.serving.backend import Backend
-from vlserve.serving.prepare import check_model
-from vlserve.serving.service import internal_error
+from vlserve.serving.request import Json
+from vlserve.serving.service import Service, internal_error
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +26,13 @@ _WRONG_BASE = ("/v1/v1/", "/chat/", "/completions", "/models", "/files", "/batch
 _CODES = {404: "not_found", 405: "method_not_allowed", 413: "request_too_large"}
 
 
-def create_app(
-    backend: Backend,
-    extra_routes: Sequence[ControllerRouterHandler] = (),
-) -> App:
+def create_app(service: Service, extra_routes: Sequence[ControllerRouterHandler] = ()) -> App:
     routes = [
-        _to_model(backend, schema.CHAT, "Answer a conversation", schema.ChatRequest),
-        _to_model(backend, schema.COMPLETIONS, "Continue a text", schema.CompletionRequest),
-        _to_model(backend, schema.TOKENIZE, "Count tokens and image grids", schema.ChatRequest),
-        *_model_routes(backend),
-        *_operator_routes(backend),
+        _to_model(service, schema.CHAT, "Answer a conversation", schema.ChatRequest),
+        _to_model(service, schema.COMPLETIONS, "Continue a text", schema.CompletionRequest),
+        _to_model(service, schema.TOKENIZE, "Count tokens and image grids", schema.ChatRequest),
+        *_model_routes(service),
+        *_operator_routes(service),
         *extra_routes,
     ]
     app = Litestar(
@@ -45,39 +40,42 @@ def create_app(
         exception_handlers={Exception: _error_response},
         logging_config=None,
         openapi_config=None,
-        request_max_body_size=backend.settings.max_request_bytes,
+        request_max_body_size=service.settings.max_request_bytes,
     )
-    return Guard(cast(App, app), backend.settings)
+    return Guard(cast(App, app), service.settings)
 
 
-def _to_model(backend: Backend, path: str, summary: str, body: type) -> HTTPRouteHandler:
+def _to_model(service: Service, path: str, summary: str, body: type) -> HTTPRouteHandler:
     @post(path, status_code=200, summary=summary, tags=["Model"], opt={docs.BODY: body})
     async def answer() -> ASGIApp:
-        return cast(ASGIApp, functools.partial(exchange, backend, path))
+        return cast(ASGIApp, functools.partial(exchange, service, path))
 
     return answer
 
 
-def _model_routes(backend: Backend) -> list[HTTPRouteHandler]:
+def _model_routes(service: Service) -> list[HTTPRouteHandler]:
     @get("/v1/models", summary="List the served model", tags=["Model"])
     async def models() -> Json:
-        return {"object": "list", "data": [await backend.model_card()]}
+        card = await service.model_card()
+        names = service.settings.served_names or [card["id"]]
+        return {"object": "list", "data": [card | {"id": name} for name in names]}
 
     @get("/v1/models/{name:path}", summary="Describe the served model", tags=["Model"])
     async def model(name: FromPath[str]) -> Json:
         # The router keeps one leading slash, whether the name has one or not.
-        if name.strip("/") != backend.model_name.strip("/"):
-            check_model(backend.settings, name.lstrip("/"))
-        return await backend.model_card()
+        names = (*service.settings.served_names, service.backend.model_name)
+        found = next((known for known in names if known.strip("/") == name.strip("/")), None)
+        service.check_model(found or name.lstrip("/"))
+        return await service.model_card() | {"id": found or names[0]}
 
     return [models, model]
 
 
-def _operator_routes(backend: Backend) -> list[HTTPRouteHandler]:
+def _operator_routes(service: Service) -> list[HTTPRouteHandler]:
     def probe(path: str, summary: str, passes: Callable[[str], bool]) -> HTTPRouteHandler:
         @route(path, http_method=["GET", "HEAD"], summary=summary, tags=["Operations"])
         async def answer() -> Response[Json]:
-            health = await backend.health()
+            health = await service.health()
             if passes(health["status"]):
                 return Response(health)
             return Response(health, status_code=503, headers={"retry-after": "1"})
@@ -87,7 +85,7 @@ def _operator_routes(backend: Backend) -> list[HTTPRouteHandler]:
     @get("/metrics", summary="Prometheus metrics", tags=["Operations"])
     async def metrics() -> Response[bytes]:
         return Response(
-            await backend.render_metrics(), headers={"content-type": CONTENT_TYPE_LATEST}
+            await service.backend.render_metrics(), headers={"content-type": CONTENT_TYPE_LATEST}
         )
 
     return [

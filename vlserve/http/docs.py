@@ -13,7 +13,7 @@ from litestar.routes import HTTPRoute
 from litestar.types import ControllerRouterHandler
 
 from vlserve import __version__
-from vlserve.protocols.openai.schema import Json
+from vlserve.serving.request import Json
 
 # The key in a handler's `opt` for the type of a body that Litestar does not parse itself.
 BODY = "body_type"

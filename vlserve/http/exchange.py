@@ -5,16 +5,16 @@ its first item, so the routes that reach the model hand over to this.
 """
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import msgspec
 
 from vlserve.errors import ApiError
-from vlserve.serving.backend import Backend
 from vlserve.serving.body import too_large
-from vlserve.serving.reply import event
+from vlserve.serving.request import Json
+from vlserve.serving.service import Service
+from vlserve.serving.translator import Translator
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -22,8 +22,10 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-# A client that sends nothing of its body for this long, or takes nothing of its reply, is dropped.
-STALL_SECONDS = 60.0
+# Proxies drop a silent stream. The first comment comes late, since it settles the status.
+FIRST_COMMENT_SECONDS = 30.0
+COMMENT_SECONDS = 15.0
+LARGE_REPLY_BYTES = 1 << 20
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -41,27 +43,26 @@ async def send_json(send: Send, status: int, content: object, headers: Mapping[s
 
 
 async def exchange(
-    backend: Backend, endpoint: str, scope: Scope, receive: Receive, send: Send
+    service: Service, endpoint: str, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    await _Exchange(backend, endpoint, scope, receive, send).run()
+    with service.translating(endpoint) as translator:
+        await _Exchange(service, translator, scope, receive, send).run(endpoint)
 
 
 class _Exchange:
     def __init__(
-        self, backend: Backend, endpoint: str, scope: Scope, receive: Receive, send: Send
+        self, service: Service, translator: Translator, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        self._backend = backend
-        self._endpoint = endpoint
+        self._service = service
+        self._translator = translator
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._read = asyncio.Event()  # the body is whole, or the client has gone
-        self._gone = False
-        self._streaming = False
-        self._begun = self._sent = 0  # writes; they differ while the client is not reading
+        self._read = asyncio.Event()  # the body is whole
+        self._writes = 0  # of a stream
 
-    async def run(self) -> None:
-        tasks = asyncio.create_task(self._answer()), asyncio.create_task(self._watch())
+    async def run(self, endpoint: str) -> None:
+        tasks = asyncio.create_task(self._answer(endpoint)), asyncio.create_task(self._watch())
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -72,61 +73,81 @@ class _Exchange:
             if not task.cancelled():
                 task.result()
 
-    async def _answer(self) -> None:
-        request_id = self._scope["state"]["request_id"]
-        last = b"data: [DONE]\n\n"
+    async def _answer(self, endpoint: str) -> None:
+        translator, request_id = self._translator, self._scope["state"]["request_id"]
         try:
-            whole = await self._backend.respond(
-                self._endpoint, self._body(), request_id, self._emit
+            whole = await self._service.respond(
+                translator, endpoint, self._body(), request_id, self._write
             )
-            if whole is not None:
-                return await send_json(self._send, 200, whole, {})
         except ApiError as error:
-            if not self._streaming:
-                return await send_json(self._send, error.status, error.body(), error.headers())
-            last = event(error.body()) + last
-        await self._emit(last, more=False)
+            if self._writes:
+                return await self._write(await translator.last(error), more=False)
+            await send_json(self._send, error.status, translator.error(error), error.headers())
+        else:
+            if whole is None:
+                await self._write(await translator.last(None), more=False)
+            elif translator.held < LARGE_REPLY_BYTES:
+                await send_json(self._send, 200, whole, {})
+            else:
+                await self._send_in_slices(whole)
 
     async def _watch(self) -> None:
-        """Returns when the client has left, or has stopped reading."""
+        """Keeps a silent stream alive, and returns when the client has left."""
         await self._read.wait()
-        while not self._gone:
-            waiting, sent = self._begun > self._sent, self._sent
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(STALL_SECONDS):
-                    self._gone = (await self._receive())["type"] == "http.disconnect"
-            if waiting and sent == self._sent:
-                return
+        patience = FIRST_COMMENT_SECONDS
+        while True:
+            writes = self._writes
+            try:
+                async with asyncio.timeout(COMMENT_SECONDS if writes else patience):
+                    if (await self._receive())["type"] == "http.disconnect":
+                        return
+            except TimeoutError:
+                if self._translator.streams and self._writes == writes:
+                    await self._write(b": waiting\n\n")
+                patience = COMMENT_SECONDS
 
     async def _body(self) -> AsyncIterator[bytes]:
         headers = dict(self._scope["headers"])
-        limit = self._backend.settings.max_request_bytes
+        limit = self._service.settings.max_request_bytes
         declared = headers.get(b"content-length", b"")
         if declared.isdigit() and float(declared) > limit:
             raise too_large(limit)
         if headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise ApiError(415, "unsupported_encoding", "Send the body without compression.")
         while not self._read.is_set():
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    message = await self._receive()
-            except TimeoutError:
-                stalled = f"Nothing more of the body came for {STALL_SECONDS:g} s."
-                raise ApiError(408, "request_stalled", stalled) from None
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise asyncio.CancelledError
             if not message.get("more_body"):
                 self._read.set()
-            if message["type"] == "http.disconnect":
-                self._gone = True
-                raise asyncio.CancelledError
             yield message.get("body", b"")
 
-    async def _emit(self, events: bytes, more: bool = True) -> None:
-        self._begun += 1
-        try:
-            if not self._streaming:
-                self._streaming = True
-                start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                await self._send(start)
-            await self._send({"type": "http.response.body", "body": events, "more_body": more})
-        finally:
-            self._sent += 1
+    async def _write(self, events: bytes, more: bool = True) -> None:
+        self._writes += 1
+        if self._writes == 1:
+            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            await self._send(start)
+        await self._send({"type": "http.response.body", "body": events, "more_body": more})
+
+    async def _send_in_slices(self, whole: Json) -> None:
+        """So that a large reply is never in memory twice, and others are served meanwhile."""
+        headers = [(b"content-type", b"application/json")]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        for data in _slices(whole):
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            await asyncio.sleep(0)
+        await self._send({"type": "http.response.body"})
+
+
+def _slices(reply: Json) -> Iterator[bytes]:
+    """Its JSON, with each item of its lists apart."""
+    for number, (name, value) in enumerate(reply.items()):
+        key = (b"," if number else b"{") + msgspec.json.encode(name) + b":"
+        if value and isinstance(value, list):
+            for index, item in enumerate(value):
+                yield b"," if index else key + b"["
+                yield msgspec.json.encode(item)
+            yield b"]"
+        else:
+            yield key + msgspec.json.encode(value)
+    yield b"}"

@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -60,9 +61,7 @@ class CaptureWriter:
             return
         folder = Path(settings.record).expanduser()
         manifest = server_manifest(settings, self._checkpoint, {})
-        segments = SegmentWriter(
-            folder, manifest, settings.record_max_bytes, settings.replicas or 1
-        )
+        segments = SegmentWriter(folder, manifest, settings.record_max_bytes)
         try:
             segments.open()
             self._active.set(1)
@@ -169,7 +168,8 @@ class Entry:
     def __init__(self, writer: CaptureWriter, request: Request | None, body: bytes) -> None:
         self._writer = writer
         self._request = request  # None when there is nothing more to record
-        self._body: bytes | None = body  # None once it is queued
+        self._body: bytes | dict[str, Any] | None = body  # None once it is queued
+        self._nbytes = len(body)
         self._arrival = time.monotonic()
         self._first_token: float | None = None
         self._tokens: defaultdict[int, list[int]] = defaultdict(list)
@@ -177,8 +177,16 @@ class Entry:
         self._calls: defaultdict[int, dict[int, tuple[list[str], list[str]]]] = defaultdict(dict)
         self._reasons: dict[int, str | None] = {}
 
-    async def admit(self, seed: int, media: Mapping[str, bytes]) -> None:
-        """Put the request on disk. `seed`, sent in its body, must repeat its draws."""
+    def restate(self, endpoint: str, body: dict[str, Any], nbytes: int) -> None:
+        """Record this form of the request, and not the one in which it came."""
+        if self._request is not None:
+            self._request = structs.replace(self._request, endpoint=endpoint)
+            self._body, self._nbytes = body, nbytes
+
+    async def admit(self, seed: int | None, media: Mapping[str, bytes]) -> None:
+        """Put the request on disk, and start its answer anew. `seed` must repeat its draws."""
+        for part in (self._tokens, self._text, self._calls, self._reasons):
+            part.clear()
         await self._writer.wait(self._write_request(seed, media))
 
     def output(
@@ -252,7 +260,7 @@ class Entry:
         request = structs.replace(self._request, seed=seed, incomplete=incomplete)
         return self._writer.enqueue(
             lambda segments: segments.append(*bodies.split(request, body, media)),
-            1000 + len(body) + sum(map(len, media.values())),
+            1000 + self._nbytes + sum(map(len, media.values())),
         )
 
     def _elapsed(self) -> float:

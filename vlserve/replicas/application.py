@@ -13,8 +13,9 @@ from vlserve.errors import UsageError
 from vlserve.http.exchange import App
 from vlserve.logs import setup_logging
 from vlserve.replicas.affinity import HintedRouter
-from vlserve.replicas.ingress import Ingress
+from vlserve.replicas.pool import Pool
 from vlserve.replicas.replica import Replica
+from vlserve.server import Server
 
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
@@ -61,11 +62,11 @@ class _ServedIngress:
         setup_logging()
         # So that the key need not stand in a config file.
         key = settings.api_key or os.environ.get("VLSERVE_API_KEY")
-        self._ingress = Ingress(msgspec.structs.replace(settings, api_key=key))
-        await self._ingress.connect(replicas)
+        self._server = Server(Pool(msgspec.structs.replace(settings, api_key=key), replicas))
+        await self._server.start()
 
     def __serve_build_asgi_app__(self) -> App:
-        return self._ingress.app
+        return self._server.app
 
     async def __del__(self) -> None:
-        await self._ingress.stop()
+        await self._server.stop()

@@ -5,96 +5,77 @@ import logging
 import os
 import re
 import signal
-from typing import TYPE_CHECKING
 
+import ray
 from msgspec import structs
+from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.replicas import local
+from vlserve.replicas.application import QUIET, replicas
+from vlserve.replicas.pool import Pool
 from vlserve.resources import usable_cores
-
-if TYPE_CHECKING:
-    from ray.serve.handle import DeploymentHandle
+from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-class Cluster:
-    def __init__(self, settings: Settings) -> None:
-        self._address = os.environ.get("RAY_ADDRESS")
-        if not self._address:
-            local.configure()
-        from vlserve.replicas.ingress import Ingress
+class Cluster(Pool):
+    """A pool that deploys its own replicas."""
 
-        self._settings = settings
+    def __init__(self, settings: Settings, address: str | None) -> None:
+        super().__init__(settings, None)
+        self._address = address
         self._count = settings.replicas or 1
         self._name = f"vlserve-{os.uname().nodename}-{os.getpid()}"
-        self._ingress = Ingress(settings)
         self._deployed = False
-        self.app = self._ingress.app
-        self.downloading = False  # or deploying: a thread is busy and cannot be stopped
+        self._watcher: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
-        self.downloading = True
-        try:
-            if not self._address:  # once for all replicas, with progress and with clear errors
-                await asyncio.to_thread(
-                    load_checkpoint, self._settings.model, self._settings.revision
-                )
-            handler = signal.getsignal(signal.SIGTERM)
-            self._join()
-            signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without draining
-            replicas = await asyncio.to_thread(self._deploy)
-        except Exception:
-            self.downloading = False
-            raise
-        self.downloading = False
-        await self._ingress.connect(replicas)
-
-    async def drain(self) -> None:
-        await self._ingress.drain()
+    async def find_model(self) -> Checkpoint:
+        if not self._address:  # once for all replicas, with progress and with clear errors
+            await asyncio.to_thread(load_checkpoint, self.settings.model, self.settings.revision)
+        handler = signal.getsignal(signal.SIGTERM)
+        self._join()
+        signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without draining
+        self._handle = await asyncio.to_thread(self._deploy)
+        if not self._address:
+            self._watcher = asyncio.create_task(self._watch_local_ray())
+        return await super().find_model()
 
     async def stop(self) -> None:
-        import ray
-        from ray import serve
-
-        await self._ingress.stop()
+        if self._watcher:
+            self._watcher.cancel()
         if self._deployed:
             await asyncio.to_thread(serve.delete, self._name)
         ray.shutdown()
 
-    async def given_up(self) -> None:
+    def describe(self) -> str:
+        where = f"the Ray at {self._address}" if self._address else "a local Ray"
+        return f"{self._count} replicas on {where}"
+
+    async def _watch_local_ray(self) -> None:
         """Ray goes on replacing replicas, but nothing replaces a local Ray."""
-        while self._address or not local.has_died():
+        while not local.has_died():
             await asyncio.sleep(1)
         log.error("The server gives up: its Ray has died.")
         self._deployed = False
-
-    def ready_line(self, url: str) -> str:
-        where = f"the Ray at {self._address}" if self._address else "a local Ray"
-        name = self._ingress.pool.model_name
-        return f"{name} is ready at {url} ({self._count} replicas on {where})"
+        self.given_up.set()
 
     def _join(self) -> None:
         """On the main thread: a local Ray's processes die with the thread that started them."""
-        import ray
-
         if not self._address:
-            local.start(max(usable_cores(), self._count * (self._settings.threads or 1)))
+            local.start(max(usable_cores(), self._count * (self.settings.threads or 1)))
             return
         try:
             ray.init(address=self._address, logging_level=logging.ERROR)
         except (ConnectionError, ValueError) as error:
             raise UsageError(f"Cannot join the Ray at {self._address}: {error}") from None
 
-    def _deploy(self) -> "DeploymentHandle":
-        from ray import serve
-
-        from vlserve.replicas.application import QUIET, replicas
-
-        settings = structs.replace(self._settings, data_dir=str(self._settings.data_folder))
+    def _deploy(self) -> DeploymentHandle:
+        settings = structs.replace(self.settings, data_dir=str(self.settings.data_folder))
         application = replicas(settings, *self._share())
         # The controller would print a traceback for each try of each replica at a wrong flag.
         serve.start(proxy_location="Disabled", logging_config=QUIET | {"log_level": "CRITICAL"})
@@ -109,18 +90,16 @@ class Cluster:
 
     def _share(self) -> tuple[int, int]:
         """The cores and GPUs of one replica."""
-        import ray
-
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = int(sum(node.get("GPU", 0) for node in nodes))
-        device = self._settings.device
+        device = self.settings.device
         on_gpu = device.startswith("cuda") or (device == "auto" and gpus > 0)
         if on_gpu and not self._address and gpus < self._count:
             raise UsageError(
                 f"Each replica needs a GPU, and there are {gpus}: use --replicas {gpus}."
             )
-        if self._settings.threads or on_gpu:
-            return self._settings.threads or 1, int(on_gpu)
+        if self.settings.threads or on_gpu:
+            return self.settings.threads or 1, int(on_gpu)
         sizes = [int(node.get("CPU", 0)) for node in nodes]
         fitting = (n for n in range(max(sizes), 0, -1) if sum(s // n for s in sizes) >= self._count)
         return next(fitting, 1), 0

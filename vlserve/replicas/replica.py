@@ -1,11 +1,10 @@
-"""One whole server (front end, supervisor and engine) as a Ray Serve replica."""
+"""An engine and its supervisor as a Ray Serve replica."""
 
 import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 from msgspec import structs
@@ -14,22 +13,26 @@ from ray import serve
 from vlserve.config import Settings
 from vlserve.errors import ApiError
 from vlserve.logs import setup_logging
-from vlserve.protocols.openai.schema import Json
+from vlserve.serving.engine import EngineBackend
+from vlserve.serving.events import Event, Started
+from vlserve.serving.request import Json, Request
 from vlserve.serving.service import Service
 from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)
 
+GATHER_SECONDS = 0.2  # between parcels, where no client waits for each event
+
 
 @dataclass(frozen=True)
-class Piece:
-    """Part of an answer. The last one has `last` set, and a whole reply, an error or neither."""
+class Parcel:
+    """The events that piled up while Ray sent the last parcel."""
 
     replica: str
-    events: bytes = b""
+    events: list[Event]
+    fetched: dict[str, bytes]  # for the capture, by URL
     last: bool = False
-    whole: Json | None = None
-    error: tuple[int, str, str, str | None] | None = None  # the arguments of an `ApiError`
+    error: ApiError | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Report:
     replica: str
     health: Json
     model_card: Json
+    details: dict[str, str]
     metrics: bytes
 
 
@@ -47,7 +51,9 @@ class Replica:
         if settings.threads is None:
             cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
             settings = structs.replace(settings, threads=max(1, int(cores)))
-        self._service = Service(settings)
+        self._records = bool(settings.record)  # the ingress does
+        self._backend = EngineBackend(structs.replace(settings, record=None))
+        self._service = Service(self._backend)
         try:
             await self._service.start()
         except BaseException as error:
@@ -55,52 +61,58 @@ class Replica:
             await self._service.stop()
             raise
 
-    async def answer(
-        self, endpoint: str, body: bytes, request_id: str, background: bool
-    ) -> AsyncIterator[Piece]:
-        """Events that pile up while Ray sends a piece travel together in the next."""
-        events: list[bytes] = []
+    async def generate(self, request: Request) -> AsyncIterator[Parcel]:
+        events: list[Event] = []
+        sent: set[str] = set()
         changed = asyncio.Event()
 
-        async def emit(data: bytes) -> None:
-            events.append(data)
+        async def emit(event: Event) -> None:
+            events.append(event)
             changed.set()
 
-        work: asyncio.Task[Json | None] = asyncio.create_task(
-            self._service.complete(endpoint, body, request_id, background=True)
-            if background
-            else self._service.respond(endpoint, body, request_id, emit)
-        )
+        def parcel(last: bool = False, error: ApiError | None = None) -> Parcel:
+            taken, events[:] = events[:], []
+            urls = request.files.keys() - sent if self._records else set()
+            sent.update(urls)
+            fetched = {url: request.files[url] for url in urls if not url.startswith("data:")}
+            return Parcel(self._id, taken, fetched, last, error)
+
+        work = asyncio.create_task(self._service.generate(request, emit))
         work.add_done_callback(lambda _: changed.set())
         try:
-            yield Piece(self._id)  # who is answering, in case nothing more comes
+            yield parcel()  # who is answering, in case nothing more comes
             while not work.done():
                 await changed.wait()
+                if events and not (request.stream or isinstance(events[0], Started)):
+                    await asyncio.wait([work], timeout=GATHER_SECONDS)
                 changed.clear()
                 if events and not work.done():
-                    data = b"".join(events)
-                    events.clear()
-                    yield Piece(self._id, data)
-            try:
-                last = Piece(self._id, b"".join(events), last=True, whole=work.result())
-            except ApiError as error:
-                failure = (error.status, error.code, error.message, error.param)
-                last = Piece(self._id, b"".join(events), last=True, error=failure)
-            yield last
+                    yield parcel()
+            error = work.exception()
+            assert error is None or isinstance(error, ApiError)
+            yield parcel(last=True, error=error)
         finally:
             work.cancel()
 
+    async def tokenize(self, request: Request) -> Json | ApiError:
+        try:
+            with self._backend.admission.hold(request.nbytes, False, 0):
+                return await self._backend.tokenize(request)
+        except ApiError as error:
+            return error
+
     async def report(self, with_metrics: bool) -> Report:
-        health: dict[str, Any] = await self._service.health() | {"pid": os.getpid()}
-        metrics = await self._service.render_metrics() if with_metrics else b""
-        return Report(self._id, health, await self._service.model_card(), metrics)
+        backend = self._backend
+        health = await backend.health() | {"pid": os.getpid()}
+        metrics = await backend.render_metrics() if with_metrics else b""
+        return Report(self._id, health, await backend.model_card(), backend.details, metrics)
 
     async def checkpoint(self) -> Checkpoint:
         return self._service.checkpoint
 
     async def check_health(self) -> None:
         """Ray replaces a replica that raises here."""
-        if self._service.supervisor.given_up.is_set():
+        if self._backend.given_up.is_set():
             raise RuntimeError("this replica's supervisor has given up")
 
     async def __del__(self) -> None:

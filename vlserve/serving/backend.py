@@ -1,25 +1,62 @@
-"""What the routes need of whatever answers them: one `Service`, or a pool of replicas."""
+"""Whatever answers requests: our engine, replicas of it, or another engine."""
 
-from collections.abc import Awaitable, Callable
-from typing import Protocol
+import asyncio
+from abc import ABC, abstractmethod
 
 from vlserve.config import Settings
-from vlserve.protocols.openai.schema import Json
-from vlserve.serving.body import Body
+from vlserve.messages import Load
+from vlserve.metrics import Metrics
+from vlserve.serving.events import Emit
+from vlserve.serving.request import Json, Request
+from vlserve.spec import Checkpoint
+from vlserve.supervisor.admission import Admission
 
-# Takes whole events. It is first called once there is a token, so an earlier error has a status.
-Emit = Callable[[bytes], Awaitable[None]]
 
+class Backend(ABC):
+    """A `Service` calls it, between `start` and `stop`, and adds limits, deadlines and records."""
 
-class Backend(Protocol):
-    settings: Settings
-    model_name: str
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.model_name = settings.model_name
+        self.metrics = Metrics(self.model_name)
+        self.admission = Admission(settings)
+        self.given_up = asyncio.Event()
+        self.details: dict[str, str] = {}  # once started: the device, number format and the like
 
-    async def health(self) -> Json: ...
+    @abstractmethod
+    async def find_model(self) -> Checkpoint:
+        """Comes before `start`. Either may raise `UsageError`."""
 
+    @abstractmethod
+    async def start(self) -> None:
+        """Returns when requests can be served."""
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """Called however far the start came."""
+
+    @abstractmethod
+    async def generate(self, request: Request, emit: Emit) -> None:
+        """Emits the whole answer or raises `ApiError`. Cancelling it stops the work."""
+
+    @abstractmethod
+    async def tokenize(self, request: Request) -> Json:
+        """The reply of /tokenize, which has at least a `count`."""
+
+    @abstractmethod
+    async def health(self) -> Json:
+        """Called at any time. It has at least a `status` and `restarts`."""
+
+    @abstractmethod
     async def model_card(self) -> Json: ...
 
-    async def render_metrics(self) -> bytes: ...
+    @abstractmethod
+    def describe(self) -> str:
+        """For the line that says that the server is ready."""
 
-    async def respond(self, endpoint: str, body: Body, request_id: str, emit: Emit) -> Json | None:
-        """The whole reply, or None if the body asked for a stream and `emit` has had it."""
+    @property
+    def load(self) -> Load:
+        return Load(running=self.admission.live + self.admission.background)
+
+    async def render_metrics(self) -> bytes:
+        return self.metrics.render()

@@ -1,78 +1,59 @@
-"""One choice of a reply, as it grows token by token."""
-
-from itertools import groupby
-
-from msgspec import Struct
+"""One choice of an answer, from the engine's samples to deltas."""
 
 from vlserve.messages import Sample
 from vlserve.prompt.tokenizer import Tokenizer
-from vlserve.serving import tool_calls
 from vlserve.serving.detokenize import Detokenizer
-from vlserve.serving.prepare import Job
-from vlserve.serving.tool_calls import Call, ToolCallParser
-
-
-class Piece(Struct):
-    """A stretch of a choice. A stream sends each as it comes; a whole reply is their sum."""
-
-    text: str
-    calls: list[Call]
-    samples: list[Sample]
-    offsets: list[int]  # where each sample's text starts
-    finish_reason: str | None = None
+from vlserve.serving.events import Delta, Score
+from vlserve.serving.prepare import Prepared
 
 
 class Choice:
-    def __init__(self, job: Job, index: int, tokenizer: Tokenizer) -> None:
-        request, draw = job.request, job.draws[index]
-        stops = [request.stop] if isinstance(request.stop, str) else request.stop
-        self.index = index
+    def __init__(self, prepared: Prepared, index: int, tokenizer: Tokenizer) -> None:
+        sampling, draw, tools = prepared.sampling, prepared.draws[index], prepared.tools
+        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
         self.tokens = 0
         self.stopped = False  # by its text, which the engine knows nothing of
-        self._stop_ids = frozenset(draw.params.stop_token_ids)
-        self._keep_stop = request.include_stop_str_in_output
+        self._index = index
+        self._echo = draw.echo
+        self._scored = draw.params.logprobs is not None
+        self._token_bytes = tokenizer.token_bytes
+        keep_stop = sampling.include_stop_str_in_output
+        self._silent = frozenset(() if keep_stop else draw.params.stop_token_ids)
         self._detokenizer = Detokenizer(
             tokenizer,
             [stop for stop in stops if stop],
-            keep_stop=request.include_stop_str_in_output,
-            skip_special=request.skip_special_tokens,
-            visible=(tool_calls.OPEN, tool_calls.CLOSE) if job.tools else (),
-            min_tokens=request.min_tokens,
+            keep_stop=keep_stop,
+            skip_special=sampling.skip_special_tokens,
+            visible=(prepared.tool_format.OPEN, prepared.tool_format.CLOSE) if tools else (),
+            min_tokens=sampling.min_tokens,
         )
-        self._parser = ToolCallParser(job.tools, job.max_calls) if job.tools else None
+        self._calls = prepared.tool_format(tools) if tools else None
 
-    def feed(self, sample: Sample) -> Piece:
+    def feed(self, sample: Sample) -> Delta:
         self.tokens += 1
-        offsets = [self._detokenizer.length]
-        silent = sample.token in self._stop_ids and not self._keep_stop
-        text = "" if silent else self._detokenizer.feed(sample.token)
-        self.stopped = self._detokenizer.stopped
-        if self._parser is None:
-            return Piece(text, [], [sample], offsets)
-        text, calls = self._parser.feed(text)
-        self.stopped |= self._parser.done
-        return Piece(text, calls, [sample], offsets)
+        delta = Delta(self._index, "", (sample.token,))
+        if self._scored:
+            delta.scores = [self._score(sample)]
+        if sample.token not in self._silent:
+            delta.text = self._detokenizer.feed(sample.token)
+        self.stopped = bool(self._detokenizer.stop)
+        if self._calls is not None:
+            delta.text, delta.calls = self._calls.feed(delta.text)
+            self.stopped |= self._calls.done
+        if self._echo:
+            delta.text, self._echo = self._echo + delta.text, ""
+        return delta
 
-    def finish(self, engines_reason: str | None) -> Piece:
-        reason = "stop" if self.stopped else engines_reason
-        text = self._detokenizer.flush()
-        if self._parser is None:
-            return Piece(text, [], [], [], reason)
-        text, calls = self._parser.finish(text)
-        if reason == "stop" and self._parser.called:
-            reason = "tool_calls"
-        return Piece(text, calls, [], [], reason)
+    def finish(self, engines_reason: str | None) -> Delta:
+        delta = Delta(self._index, self._detokenizer.flush(), stop=self._detokenizer.stop or None)
+        delta.finish = "stop" if self.stopped else engines_reason
+        if self._calls is not None:
+            delta.text, delta.calls = self._calls.finish(delta.text)
+            if delta.finish == "stop" and self._calls.called:
+                delta.finish = "tool_calls"
+        return delta
 
-
-def join(pieces: list[Piece]) -> Piece:
-    calls = [call for piece in pieces for call in piece.calls]
-    return Piece(
-        "".join(piece.text for piece in pieces),
-        [
-            Call(first.index, first.name, "".join([first.arguments, *(c.arguments for c in rest)]))
-            for _, (first, *rest) in groupby(calls, lambda call: call.index)
-        ],
-        [sample for piece in pieces for sample in piece.samples],
-        [offset for piece in pieces for offset in piece.offsets],
-        pieces[-1].finish_reason,
-    )
+    def _score(self, sample: Sample) -> Score:
+        token, data = sample.token, self._token_bytes
+        top = [Score(other, data(other), logprob) for other, logprob in sample.top]
+        return Score(token, data(token), sample.logprob, top, self._detokenizer.length)

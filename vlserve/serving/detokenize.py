@@ -17,7 +17,7 @@ class StopStrings:
         self._initials = {stop[0] for stop in stops}
         self._keep = keep
         self._held = ""
-        self.found = False
+        self.found = ""  # the stop string
 
     def feed(self, piece: str) -> str:
         if not self._held and self._initials.isdisjoint(piece):
@@ -26,7 +26,7 @@ class StopStrings:
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
-            self.found, self._held = True, ""
+            self.found, self._held = text[start:end], ""
             return text[: end if self._keep else start]
         cut = next((at for at in range(len(text)) if self._may_start(text, at)), len(text))
         self._held = text[cut:]
@@ -65,7 +65,7 @@ class Detokenizer:
         self._unguarded = min_tokens  # tokens to come before a stop string counts
         self._filter = StopStrings(stops, keep_stop)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self.stopped = False
+        self.stop = ""  # the stop string that ended it
         self.length = 0  # characters decoded, held back or not
 
     def feed(self, token: int) -> str:
@@ -76,7 +76,7 @@ class Detokenizer:
             name = data.decode(errors="replace")
             if guarded and name in self._stops:
                 text = self.flush()
-                self.stopped = True
+                self.stop = name
                 return text + name if self._keep_stop else text
             if name not in self._visible:
                 return ""
@@ -84,11 +84,11 @@ class Detokenizer:
         self.length += len(text)
         if guarded:
             text = self._filter.feed(text)
-            self.stopped = self._filter.found
+            self.stop = self._filter.found
         return text
 
     def flush(self) -> str:
         """What was held back, once no token follows."""
-        if self.stopped:
+        if self.stop:
             return ""
         return self._filter.feed(self._utf8.decode(b"", final=True)) + self._filter.flush()

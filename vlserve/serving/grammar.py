@@ -7,25 +7,17 @@ import re
 import signal
 import sys
 from asyncio.subprocess import DEVNULL, PIPE
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from llguidance import regex_to_lark
 
 from vlserve.errors import ApiError, invalid
 from vlserve.prompt.tokenizer import Tokenizer
-from vlserve.protocols.openai.schema import (
-    Function,
-    Generate,
-    Json,
-    ResponseFormat,
-    StructuredOutputs,
-)
 from vlserve.serving import body
-from vlserve.serving.remarks import without_remarks
-from vlserve.serving.tool_calls import CLOSE, OPEN
+from vlserve.serving.lark import json_rule, literal
+from vlserve.serving.request import Format, Function, Json, Tools
+from vlserve.serving.tools import ToolFormat
 
 MAX_GRAMMAR_BYTES = 1 << 20
 # The engine compiles a grammar again, between two steps, so this also bounds that pause.
@@ -34,9 +26,6 @@ WAIT_SECONDS = 30.0  # for a compiler that gets no CPU time
 COMPILERS = 4
 REMEMBERED = 4096
 
-# Between two JSON tokens: a space, or a new line and its indent. A model cannot loop on it.
-_WHITESPACE = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
-_ANY_OBJECT: Json = {"type": "object"}
 _MORE_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties"}
 _MORE_PROPERTIES |= {"$ref", "allOf", "anyOf", "oneOf"}
 
@@ -52,77 +41,38 @@ def _one_rule(rule: str, param: str) -> Grammar:
     return Grammar(f"start: {rule}\n", param, rule)
 
 
-def _literal(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-def _json(schema: Json) -> str:
-    return f"%json {_literal({**without_remarks(schema), 'x-guidance': _WHITESPACE})}"
-
-
-async def for_answer(request: Generate) -> Grammar | None:
-    """The grammar of `response_format` or `structured_outputs`."""
-    wanted = request.response_format
-    if wanted is None or wanted.type == "text":
-        outputs = request.structured_outputs
-        return await _structured_outputs(outputs) if outputs else None
-    if request.structured_outputs:
-        raise invalid("Set response_format or structured_outputs, not both.", "structured_outputs")
-    _check_size(_literal(wanted), "response_format")
-    return _one_rule(_json(_response_schema(wanted)), "response_format")
-
-
-def _response_schema(wanted: ResponseFormat) -> Json:
-    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
-    if schema is None and wanted.type == "json_schema":
-        param = "response_format.json_schema.schema"
-        raise invalid(f"{param} is required.", param, "missing_required_parameter")
-    return _ANY_OBJECT if schema is None else schema
-
-
-async def _structured_outputs(outputs: StructuredOutputs) -> Grammar:
-    kinds = outputs.__struct_fields__
-    given = [kind for kind in kinds if getattr(outputs, kind) not in (None, False)]
-    if len(given) != 1:
-        message = f"structured_outputs takes exactly one of {', '.join(kinds)}."
-        raise invalid(message, "structured_outputs")
-    param = f"structured_outputs.{given[0]}"
-    _check_size(_literal(outputs), param)
-    if outputs.regex is not None:
-        return _one_rule(f"/{regex_to_lark(outputs.regex)}/", param)
-    if outputs.choice is not None:
-        options = " | ".join(map(_literal, outputs.choice))
-        return Grammar(f"start: CHOICE\nCHOICE: {options}\n", param)
-    if outputs.grammar is not None:
-        return Grammar(outputs.grammar, param)
-    schema = _ANY_OBJECT if outputs.json is None else outputs.json
-    if isinstance(schema, str):
+async def for_answer(wanted: Format) -> Grammar:
+    value, param = wanted.value, wanted.param
+    _check_size(literal(value), param)
+    if wanted.kind == "regex":
+        return _one_rule(f"/{regex_to_lark(value)}/", param)
+    if wanted.kind == "choice":
+        return Grammar(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}\n", param)
+    if wanted.kind == "grammar":
+        return Grammar(value, param)
+    if isinstance(value, str):
         try:
-            schema = await body.parse(schema.encode())
+            value = await body.parse(value.encode())
         except ApiError as error:
             raise invalid(error.message.replace("The body", param), param) from None
-    return _one_rule(_json(schema), param)
+    return _one_rule(json_rule(value), param)
 
 
 def for_tools(
-    functions: Sequence[Function],
-    tokenizer: Tokenizer,
-    *,
-    required: bool,
-    parallel: bool,
-    answer: Grammar | None,
+    tools: Tools, form: type[ToolFormat], tokenizer: Tokenizer, answer: Grammar | None
 ) -> Grammar | None:
     """Calls that fit their schemas and, unless one is required, the answer in their place.
 
     A model that may choose is left alone unless a function is `strict` or the answer has a format.
     """
+    functions, required = tools.functions, tools.required
     if not required and answer is None and not any(function.strict for function in functions):
         return None
     if answer is not None and answer.rule is None and not required:
         raise invalid(f"{answer.param} cannot be combined with tools.", answer.param)
 
     def write(opening: str, closing: str) -> str:
-        calls = f'{opening} call ("\\n" {opening} call)*' if parallel else f"{opening} call"
+        calls = f'{opening} call ("\\n" {opening} call)*' if tools.parallel else f"{opening} call"
         if required:
             lines = [f"start: {calls}"]
         elif answer is not None:
@@ -133,13 +83,12 @@ def for_tools(
         lines.append(f"call: ({' | '.join(f'f{i}' for i in range(len(functions)))}) {closing}")
         return "\n".join(lines + rules) + "\n"
 
-    _check_size(_literal([function.parameters for function in functions]), "tools")
+    _check_size(literal([function.parameters for function in functions]), "tools")
     rules = []
     for i, function in enumerate(functions):
-        head = _literal(f'\n{{"name": "{function.name}", "arguments": ')
-        rules += [f'f{i}: {head} a{i} "}}\\n"', f"a{i}: {_json(_arguments(function))}"]
-    source = write(_tag(OPEN, tokenizer), _tag(CLOSE, tokenizer))
-    return Grammar(source, "tools", spelled_out=write(_literal(OPEN), _literal(CLOSE)))
+        rules += form.rules(f"f{i}", function.name, _arguments(function))
+    source = write(_tag(form.OPEN, tokenizer), _tag(form.CLOSE, tokenizer))
+    return Grammar(source, "tools", spelled_out=write(literal(form.OPEN), literal(form.CLOSE)))
 
 
 def _arguments(function: Function) -> Json:
@@ -159,7 +108,7 @@ def _arguments(function: Function) -> Json:
 def _tag(text: str, tokenizer: Tokenizer) -> str:
     """A model that has a token for the tag was trained to write it so, and not in pieces."""
     token = tokenizer.token_id(text)
-    return _literal(text) if token is None else f"<[{token}]>"
+    return literal(text) if token is None else f"<[{token}]>"
 
 
 def _check_size(text: str, param: str) -> None:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 
 from vlserve.errors import invalid
-from vlserve.protocols.openai.schema import ChatRequest, CompletionRequest, Generate
+from vlserve.serving.request import Sampling
 from vlserve.spec import Checkpoint
 from vlserve.types import SamplingParams
 
@@ -19,25 +19,27 @@ _OPENAI_DEFAULTS = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
+_SHAPE = {"temperature", "top_p", "top_k"}
 
 
 def sampling_params(
-    request: ChatRequest | CompletionRequest, checkpoint: Checkpoint, grammar: str | None
+    sampling: Sampling, checkpoint: Checkpoint, logprobs: int | None, grammar: str | None
 ) -> SamplingParams:
     """All but the seed and `max_tokens`, which differ between a request's choices."""
     vocabulary = checkpoint.text.vocab_size
-    _check_ids(request.logit_bias, vocabulary, "logit_bias")
-    _check_ids(request.stop_token_ids, vocabulary, "stop_token_ids")
-    if grammar is not None and (request.ignore_eos or request.min_tokens):
-        param = "ignore_eos" if request.ignore_eos else "min_tokens"
+    _check_ids(sampling.logit_bias, vocabulary, "logit_bias")
+    _check_ids(sampling.stop_token_ids, vocabulary, "stop_token_ids")
+    if grammar is not None and (sampling.ignore_eos or sampling.min_tokens):
+        param = "ignore_eos" if sampling.ignore_eos else "min_tokens"
         raise invalid(f"{param} cannot be used when a format decides where the answer ends.", param)
-    stops = [*(() if request.ignore_eos else checkpoint.stop_token_ids), *request.stop_token_ids]
-    if request.min_tokens and len(set(stops)) >= vocabulary:
+    stops = [*(() if sampling.ignore_eos else checkpoint.stop_token_ids), *sampling.stop_token_ids]
+    if sampling.min_tokens and len(set(stops)) >= vocabulary:
         raise invalid("stop_token_ids leaves no token to reach min_tokens with.", "stop_token_ids")
 
-    given = {name: v for name in _OPENAI_DEFAULTS if (v := getattr(request, name)) is not None}
+    given = {name: v for name in _OPENAI_DEFAULTS if (v := getattr(sampling, name)) is not None}
     # Mixing the two would let a checkpoint's top_k of 1 cancel the request's temperature.
-    own = {} if given.keys() & {"temperature", "top_p", "top_k"} else checkpoint.sampling_defaults
+    dropped = _SHAPE if given.keys() & _SHAPE else ()
+    own = {name: v for name, v in checkpoint.sampling_defaults.items() if name not in dropped}
     value = _OPENAI_DEFAULTS | own | given
     greedy = value["temperature"] < MIN_TEMPERATURE or value["top_p"] < MIN_TOP_P
     return SamplingParams(
@@ -47,28 +49,28 @@ def sampling_params(
         top_k=int(value["top_k"]) if 0 < value["top_k"] < vocabulary else 0,
         min_p=value["min_p"],
         repetition_penalty=value["repetition_penalty"],
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        logit_bias=tuple(request.logit_bias.items()),
-        min_tokens=request.min_tokens,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        logit_bias=tuple(sampling.logit_bias.items()),
+        min_tokens=sampling.min_tokens,
         stop_token_ids=tuple(dict.fromkeys(stops)),
-        logprobs=_alternatives(request),
+        logprobs=logprobs,
         grammar=grammar,
     )
 
 
-def answer_length(request: Generate, prompt_tokens: int, context: int) -> int:
+def answer_length(sampling: Sampling, prompt_tokens: int, context: int) -> int:
     """Clients send one `max_tokens` for every turn and every server, so it is only a ceiling."""
     room = context - prompt_tokens
-    if request.min_tokens > room:
+    if sampling.min_tokens > room:
         raise invalid(
             f"This model's maximum context length is {context} tokens. The prompt has "
             f"{prompt_tokens}, so min_tokens can be at most {room}.",
             "min_tokens",
             "context_length_exceeded",
         )
-    length = min(request.max_completion_tokens or request.max_tokens or room, room)
-    if request.min_tokens > length:
+    length = min(sampling.max_tokens or room, room)
+    if sampling.min_tokens > length:
         raise invalid(f"min_tokens can be at most {length}, the longest answer.", "min_tokens")
     return length
 
@@ -79,19 +81,6 @@ def choice_seed(seed: int, index: int) -> int:
     if index == 0:
         return seed
     return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest())
-
-
-def _alternatives(request: ChatRequest | CompletionRequest) -> int | None:
-    if isinstance(request, CompletionRequest):
-        if request.logprobs is False:
-            return None
-        if request.echo:
-            message = "echo with logprobs is not supported: the prompt's tokens are not scored."
-            raise invalid(message, "echo", "unsupported_parameter")
-        return int(request.logprobs)
-    if request.top_logprobs and not request.logprobs:
-        raise invalid("top_logprobs needs logprobs to be true.", "top_logprobs")
-    return request.top_logprobs if request.logprobs else None
 
 
 def _check_ids(ids: Iterable[int], vocabulary: int, param: str) -> None:

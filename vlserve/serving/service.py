@@ -1,191 +1,206 @@
-"""A request's whole life, from its bytes to its last token, with no HTTP in it."""
+"""A request's whole life around any backend, from its bytes to its last token, with no HTTP."""
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from typing import TypeVar
 
-from vlserve.checkpoint import load_checkpoint
-from vlserve.config import Settings
 from vlserve.errors import ApiError
-from vlserve.journal.capture import CaptureWriter, Entry
-from vlserve.journal.flight import FlightRecorder
-from vlserve.metrics import Metrics
-from vlserve.protocols.openai.schema import TOKENIZE, Json
-from vlserve.serving.backend import Emit
+from vlserve.journal.capture import CaptureWriter
+from vlserve.serving.account import Account
+from vlserve.serving.backend import Backend
 from vlserve.serving.body import Body, BodyReader, parse
-from vlserve.serving.prepare import Preparer
-from vlserve.serving.reply import Reply
+from vlserve.serving.events import Delta, Emit, Event, Started
+from vlserve.serving.request import Json, Request
+from vlserve.serving.translator import Translator, Translators
 from vlserve.spec import Checkpoint
-from vlserve.supervisor.generation import Generation, Origin
-from vlserve.supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class _Request:
-    id: str
-    endpoint: str
-    background: bool = False
-    arrival: float = field(default_factory=time.monotonic)
-    files: dict[str, bytes] = field(default_factory=dict)  # its images and videos, by URL
-    entry: Entry | None = None
-    reply: Reply | None = None
+T = TypeVar("T")
+Write = Callable[[bytes], Awaitable[None]]  # takes whole server-sent events
 
 
 class Service:
     """Usable at once: until `start` returns, `health` says so and requests get 503."""
 
-    checkpoint: Checkpoint
-    supervisor: Supervisor
-    _preparer: Preparer
+    checkpoint: Checkpoint  # once started
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
-        """With no checkpoint given, `start` finds or downloads it."""
-        self.settings = settings
-        self.model_name = settings.served_model_name or settings.model
-        self.metrics = Metrics(self.model_name)
-        self.created = int(time.time())
-        self.downloading = False
-        self._given = checkpoint
-        self._capture: CaptureWriter | None = None  # set once all the parts exist
-        self._ready = False
-        self._ending = False
-        self._reader = BodyReader(settings, self._held_bytes)
+    def __init__(self, backend: Backend, translators: Translators | None = None) -> None:
+        self.backend = backend
+        self.settings = backend.settings
+        self.downloading = False  # a thread is busy, and cannot be stopped
+        self._translators = translators or {}
+        self._admission = backend.admission
+        self._capture: CaptureWriter | None = None
+        self._ready = self._draining = self._ending = False
+        self._reader = BodyReader(self.settings, lambda: self._admission.bytes)
         self._deadlines: set[asyncio.Timeout] = set()
 
     async def start(self) -> None:
         """Returns when requests can be served, or raises `UsageError`. Call `stop` either way."""
-        settings = self.settings
         self.downloading = True
         try:
-            checkpoint = self.checkpoint = self._given or await asyncio.to_thread(
-                load_checkpoint, settings.model, settings.revision
-            )
+            self.checkpoint = await self.backend.find_model()
         except Exception:  # a cancelled download goes on in its thread
             self.downloading = False
             raise
         self.downloading = False
-        self._preparer = await asyncio.to_thread(
-            Preparer, settings, checkpoint, lambda kind: self.metrics.faults.labels(kind).inc()
-        )
-        recorder = FlightRecorder(settings, checkpoint)
-        self.supervisor = Supervisor(settings, checkpoint, self.metrics, recorder)
-        self._capture = CaptureWriter(settings, checkpoint, self.metrics.registry)
+        self._capture = CaptureWriter(self.settings, self.checkpoint, self.backend.metrics.registry)
         await self._capture.start()
-        try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(self.supervisor.start())
-                group.create_task(self._preparer.start())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-        self._preparer.fit(self.supervisor.capacity)
-        self._capture.engine_ready(self.supervisor.capacity.details)
+        await self.backend.start()
+        self._capture.engine_ready(self.backend.details)
         self._ready = True
 
+    async def drain(self) -> None:
+        """Refuse new requests, and return when the admitted ones have ended."""
+        self._draining = True
+        while self._admission.live + self._admission.background:
+            await asyncio.sleep(0.05)
+
     async def stop(self) -> None:
-        """End every open request with 503, wherever it is, and then the engine."""
-        self._ending = True
+        """End every open request with 503, wherever it is, and then the backend."""
+        self._draining = self._ending = True
         now = asyncio.get_running_loop().time()
         for deadline in self._deadlines:
             if not deadline.expired():
                 deadline.reschedule(now)
         while self._deadlines:
             await asyncio.sleep(0.01)
+        await self.backend.stop()
         capture, self._capture = self._capture, None
         if capture is not None:
-            await self.supervisor.stop()
-            await self._preparer.close()
             await capture.stop()
 
     async def health(self) -> Json:
+        health = await self.backend.health()
         if not self._ready:
-            return {"status": "starting", "engine_pid": None, "restarts": 0}
-        return self.supervisor.health()
-
-    async def render_metrics(self) -> bytes:
-        return self.metrics.render()
+            return health | {"status": "starting"}
+        draining = self._draining and health["status"] != "failed"
+        return health | {"status": "draining"} if draining else health
 
     async def model_card(self) -> Json:
         self._check_ready()
-        return {
-            "id": self.model_name,
-            "object": "model",
-            "created": self.created,
-            "owned_by": "vlserve",
-            "root": self.settings.model,
-            "max_model_len": self._preparer.max_model_len,
-        }
+        return await self.backend.model_card()
+
+    def check_model(self, name: object) -> None:
+        served = self.settings.served_names
+        if served and name and name not in served:
+            listed = ", ".join(map(repr, served))
+            message = f"The model {str(name)[:200]!r} does not exist. This server has {listed}."
+            raise ApiError(404, "model_not_found", message, "model")
+
+    async def generate(self, request: Request, emit: Emit) -> None:
+        """For a caller that has a `Request` already."""
+        account = Account(self.backend.metrics, request.id, request.endpoint, quiet=True)
+
+        async def work() -> None:
+            self._note_arrival(account, b"")
+            with self._place(request.nbytes, request.background):
+                await self._generate(account, request, emit)
+
+        await self._accounted(account, work())
 
     async def complete(
         self, endpoint: str, body: Body, request_id: str, *, background: bool = False
     ) -> Json:
         """The whole reply, even to a body that asks for a stream."""
-        whole = await self._answer(_Request(request_id, endpoint, background), body, None)
+        with self.translating(endpoint) as translator:
+            whole = await self.respond(translator, endpoint, body, request_id, None, background)
         assert whole is not None
         return whole
 
-    async def respond(self, endpoint: str, body: Body, request_id: str, emit: Emit) -> Json | None:
-        return await self._answer(_Request(request_id, endpoint), body, emit)
+    @contextmanager
+    def translating(self, endpoint: str) -> Iterator[Translator]:
+        """A reply's bytes count towards overload until the block ends."""
+        translator = self._translators[endpoint](self.backend.model_name)
+        try:
+            yield translator
+        finally:
+            self._admission.hold_reply(translator, 0)
 
-    async def _answer(self, request: _Request, body: Body, emit: Emit | None) -> Json | None:
+    async def respond(
+        self,
+        translator: Translator,
+        endpoint: str,
+        body: Body,
+        request_id: str,
+        write: Write | None,
+        background: bool = False,
+    ) -> Json | None:
+        """The whole reply, or None if the body asked for a stream and `write` has had it."""
+        account = Account(
+            self.backend.metrics, request_id, endpoint, quiet=background or translator.counts
+        )
+
+        async def emit(event: Event) -> None:
+            data = translator.add(event)
+            if translator.held:
+                self._admission.hold_reply(translator, translator.held)
+            if data and write:
+                await write(data)
+
+        async def work() -> Json | None:
+            data = await self._reader.read(body)
+            if not translator.counts:
+                self._note_arrival(account, data)
+            with self._place(nbytes := len(data), background):
+                parsed = await parse(data)
+                del data
+                self.check_model(parsed.get("model"))
+                request = await translator.read(parsed, may_stream=write is not None)
+                request.id, request.background, request.nbytes = request_id, background, nbytes
+                if translator.counts:
+                    return translator.counted(await self.backend.tokenize(request))
+                await self._generate(account, request, emit)
+                return None if translator.streams else await translator.whole()
+
+        return await self._accounted(account, work(), recorded=not translator.counts)
+
+    async def _generate(self, account: Account, request: Request, emit: Emit) -> None:
+        request.arrival, account.files = account.arrival, request.files
+        if account.entry is not None:
+            account.entry.restate(request.endpoint, request.body, request.nbytes)
+
+        async def observe(event: Event) -> None:
+            if isinstance(event, Delta):
+                account.delta(event)
+            elif isinstance(event, Started):
+                await account.started(event, request.sampling.n)
+            else:
+                account.usage(event)
+            await emit(event)
+
+        try:
+            await self.backend.generate(request, observe)
+        except ApiError:
+            account.failed()
+            raise
+
+    async def _accounted(self, account: Account, work: Awaitable[T], recorded: bool = True) -> T:
         """However a request ends, it is accounted for here."""
+        failure, left = None, False
         try:
             async with self._deadline():
-                whole = await self._admit(request, body, emit)
+                return await work
         except ApiError as error:
-            self._note_end(request, error)
+            failure = error
             # Its frames hold the body, in cycles that the collector may not visit for long.
             error.__context__ = error.__cause__ = None
             raise error.with_traceback(None) from None
         except asyncio.CancelledError as cancelled:
-            self._note_end(request, left=True)
+            left = True
             raise cancelled.with_traceback(None) from None
         except Exception:
-            log.exception("Request %s met a bug in the server.", request.id)
-            self._note_end(request, internal_error())
-            raise internal_error() from None
-        else:
-            self._note_end(request)
-            return whole
+            log.exception("Request %s met a bug in the server.", account.id)
+            failure = internal_error()
+            raise failure from None
         finally:
-            request.reply = None  # this frame joins the traceback, and a generation holds the error
-            request.files = {}
-
-    async def _admit(self, request: _Request, body: Body, emit: Emit | None) -> Json | None:
-        data = await self._reader.read(body)
-        self._note_arrival(request, data)
-        self._check_ready()
-        with self.supervisor.admit(len(data), background=request.background):
-            parsed = await parse(data)
-            del data
-            if request.endpoint == TOKENIZE:
-                return await self._preparer.tokenize(parsed)
-            return await self._generate(request, parsed, emit)
-
-    async def _generate(self, request: _Request, body: Json, emit: Emit | None) -> Json | None:
-        background, files = request.background, request.files
-        job = await self._preparer.prepare(request.endpoint, body, files, background)
-        assert request.entry is not None
-        await request.entry.admit(job.seed, files)
-        emit = emit if job.request.stream else None
-        tokenizer = self._preparer.tokenizer
-        reply = request.reply = Reply(job, tokenizer, self.model_name, request.entry, emit)
-        seeded = {**body, "seed": job.seed}
-        origin = Origin(request.id, request.endpoint, seeded, files, request.arrival)
-        submit = self.supervisor.submit
-        generations: list[Generation] = []
-        try:
-            for draw in job.draws:
-                generations.append(submit(origin, draw.prompt, draw.params, background=background))
-            await reply.follow(generations)
-        finally:
-            for generation in generations:
-                generation.cancel()
-        return None if emit else await reply.whole()
+            if recorded and account.entry is None:
+                self._note_arrival(account, b"")
+            account.end(failure, left=left)
+            del failure  # this frame joins its traceback
 
     @asynccontextmanager
     async def _deadline(self) -> AsyncIterator[None]:
@@ -205,41 +220,22 @@ class Service:
         finally:
             self._deadlines.discard(deadline)
 
-    def _held_bytes(self) -> int:
-        return self.supervisor.queued_bytes if self._ready else 0
+    def _place(self, nbytes: int, background: bool) -> AbstractContextManager[None]:
+        """In the queue, held from before any work on a request until its end."""
+        self._check_ready()
+        if self._draining or self.backend.given_up.is_set():
+            status = "failed" if self.backend.given_up.is_set() else "draining"
+            message = f"The server is not taking requests: its status is {status}."
+            raise ApiError(503, "unavailable", message)
+        return self._admission.hold(nbytes, background, self.backend.load.waiting)
 
     def _check_ready(self) -> None:
         if not self._ready:
             raise ApiError(503, "unavailable", "The server is starting.")
 
-    def _note_arrival(self, request: _Request, data: bytes) -> None:
-        if self._capture is not None and request.endpoint != TOKENIZE:
-            request.entry = self._capture.begin(request.id, request.endpoint, data)
-
-    def _note_end(
-        self, request: _Request, error: ApiError | None = None, *, left: bool = False
-    ) -> None:
-        reply = request.reply
-        if request.entry is None:
-            self._note_arrival(request, b"")
-        if request.entry is not None:
-            request.entry.end(
-                error,
-                left=left,
-                media=request.files,
-                prompt_tokens=reply.prompt_tokens if reply else None,
-                cached_tokens=reply.cached_tokens if reply else None,
-            )
-        # An error's message may quote the request, so it stays out of the log.
-        outcome = f"{error.status} {error.code}" if error else "client left" if left else "200"
-        if reply and reply.first_token:
-            wait = reply.first_token - request.arrival
-            outcome += f", {reply.prompt_tokens} tokens in ({reply.cached_tokens} cached)"
-            outcome += f", {reply.completion_tokens} out, first in {wait:.2f} s"
-        quiet = request.background or request.endpoint == TOKENIZE
-        level = logging.DEBUG if quiet else logging.INFO
-        elapsed = time.monotonic() - request.arrival
-        log.log(level, "%s %s: %s, done in %.2f s", request.endpoint, request.id, outcome, elapsed)
+    def _note_arrival(self, account: Account, data: bytes) -> None:
+        if self._capture is not None:
+            account.entry = self._capture.begin(account.id, account.endpoint, data)
 
 
 def internal_error() -> ApiError:

@@ -6,14 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 
 from vlserve.config import Settings
-from vlserve.errors import ApiError
+from vlserve.errors import ApiError, invalid
 from vlserve.supervisor.generation import Generation
 from vlserve.types import Prompt
 
 QUARANTINE_SECONDS = 600.0
+# A reply counts in steps of this size, so one that is smaller never fails for want of room.
+REPLY_STEP = 1 << 18
 
 
-class Limits:
+class Admission:
     """Background requests take no live request's place, and at most half of the bytes."""
 
     def __init__(self, settings: Settings) -> None:
@@ -21,6 +23,7 @@ class Limits:
         self.live = self.background = self.bytes = 0
         self._background_sequences = 0
         self._sharers: Counter[int] = Counter()  # by the `id` of their prompt
+        self._replies: dict[object, int] = {}
 
     @contextlib.contextmanager
     def hold(self, nbytes: int, background: bool, waiting: int) -> Iterator[None]:
@@ -52,6 +55,23 @@ class Limits:
         if self._sharers[id(prompt)] == 0:
             del self._sharers[id(prompt)]
             self.bytes -= prompt.nbytes
+
+    def hold_reply(self, reply: object, nbytes: int) -> None:
+        """Count a whole reply as it grows, and with no bytes when it has been sent."""
+        counted = nbytes - nbytes % REPLY_STEP
+        grown = counted - self._replies.get(reply, 0)
+        if not grown:
+            return
+        self.bytes += grown
+        self._replies[reply] = counted
+        if not counted:
+            del self._replies[reply]
+        limit = self._settings.max_queued_bytes
+        if counted > limit:
+            message = f"The reply is over {limit} bytes (--max-queued-bytes). Stream it."
+            raise invalid(message, "stream", "reply_too_large")
+        if grown > 0 and sum(self._replies.values()) > limit:
+            raise _overloaded(f"{limit} bytes (--max-queued-bytes)")
 
     def _check_bytes(self, nbytes: int, background: bool, others: int) -> None:
         """A request that has the server to itself always fits."""

@@ -50,10 +50,7 @@ class Generation:
         self.cached_tokens = 0
         self.ended = False
         self.outcome: FinishReason | ApiError | None = None  # None once ended: it was cancelled
-        # Monotonic times of the first step, the first token and the latest token.
-        self.scheduled_at: float | None = None
-        self.first_token_at: float | None = None
-        self.last_token_at = 0.0
+        self.scheduled_at: float | None = None  # its first step, on the monotonic clock
         self._on_cancel = on_cancel
         self._unread: deque[Sample] = deque()
         self._changed = asyncio.Event()

@@ -1,7 +1,6 @@
 """Keeps an engine running: starts it, watches it, replaces it, and knows when to give up."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import time
@@ -15,7 +14,7 @@ from vlserve.messages import Capacity, Fault, Load, Sample, Step, Stepped, Submi
 from vlserve.metrics import Metrics
 from vlserve.spec import Checkpoint
 from vlserve.supervisor import canary
-from vlserve.supervisor.admission import Limits, Quarantine
+from vlserve.supervisor.admission import Admission, Quarantine
 from vlserve.supervisor.blame import MAX_RESTARTS, RESTART_WINDOW
 from vlserve.supervisor.dispatcher import Dispatcher, Verdict
 from vlserve.supervisor.generation import Generation, Origin
@@ -39,6 +38,7 @@ class Supervisor:
         settings: Settings,
         checkpoint: Checkpoint,
         metrics: Metrics,
+        admission: Admission,
         recorder: Recorder | None = None,
     ) -> None:
         self.given_up = asyncio.Event()
@@ -48,23 +48,14 @@ class Supervisor:
         self._checkpoint = checkpoint
         self._metrics = metrics
         self._recorder = recorder
-        self._state: Status = "starting"
-        self._draining = False
+        self.status: Status = "starting"
         self._dispatcher = Dispatcher(settings.watchdog_timeout, self)
-        self._limits = Limits(settings)
+        self._admission = admission
         self._quarantine = Quarantine()
         self._seqs = itertools.count(1)
         self._link: EngineLink | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         metrics.since_progress.set_function(lambda: self._dispatcher.watchdog.since_progress)
-
-    @property
-    def status(self) -> Status:
-        return "draining" if self._draining and self._state != "failed" else self._state
-
-    @property
-    def queued_bytes(self) -> int:
-        return self._limits.bytes
 
     def health(self) -> dict[str, Any]:
         pid = self._link.pid if self._link else None
@@ -79,38 +70,23 @@ class Supervisor:
         self._resume()
         self._spawn(self._supervise())
 
-    async def drain(self) -> None:
-        """Refuse new requests, and return when the admitted ones have ended."""
-        self._draining = True
-        while self._limits.live + self._limits.background:
-            await asyncio.sleep(0.05)
-
     async def stop(self) -> None:
-        self._draining = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._fail_all("The server is shutting down.")
         await self._kill()
-        self._state = "failed" if self._state == "failed" else "draining"
-
-    def admit(
-        self, nbytes: int, background: bool = False
-    ) -> contextlib.AbstractContextManager[None]:
-        """A place in the queue, to be held from before any work on a request until its end."""
-        if self.status not in ("ok", "recovering"):
-            raise _unavailable(f"The server is not taking requests: its status is {self.status}.")
-        return self._limits.hold(nbytes, background, self.load.waiting)
+        self.status = "failed" if self.status == "failed" else "draining"
 
     def submit(
         self, origin: Origin, prompt: Prompt, params: SamplingParams, *, background: bool = False
     ) -> Generation:
-        if self._state not in ("ok", "recovering"):
+        if self.status not in ("ok", "recovering"):
             raise _unavailable(f"The server is not taking requests: its status is {self.status}.")
         generation = self._generation(origin, prompt, params, background)
         if refusal := self._misfit(generation) or self._quarantine.refusal(generation):
             raise refusal
-        self._limits.take(prompt, background)
+        self._admission.take(prompt, background)
         self._dispatcher.add(generation)
         return generation
 
@@ -124,8 +100,7 @@ class Supervisor:
         if self._recorder:
             self._recorder.released(generation.seq, generation.outcome)
         if generation.origin.endpoint != canary.ENDPOINT:
-            self._limits.release(generation.prompt, generation.background)
-            self._metrics.ended(generation)
+            self._admission.release(generation.prompt, generation.background)
 
     def planned(self, step: Step) -> None:
         if self._recorder:
@@ -135,16 +110,15 @@ class Supervisor:
     def stepped(self, result: Stepped) -> None:
         if self._recorder:
             self._recorder.stepped(result)
-        if self._state == "ok":
-            self._metrics.stepped(result, self._dispatcher.open)
         if result.out_of_memory:
+            self._metrics.out_of_memory.inc()
             log.warning("A step ran out of memory; its work is retried in smaller steps.")
         self.loaded(result.load)
         for generation, sample in self._dispatcher.stepped(result):
             self._spawn(self._fail_row(generation, sample, result.index))
 
     def loaded(self, load: Load) -> None:
-        if self._state == "ok":
+        if self.status == "ok":
             self._metrics.loaded(self.load, load)
         self.load = load
 
@@ -160,7 +134,7 @@ class Supervisor:
             log.exception("The supervisor failed.")
             reason = "its supervisor failed"
         log.error("The server gives up: %s.", reason)
-        self._state = "failed"
+        self.status = "failed"
         self._fail_all(f"The server has given up: {reason}.")
         await self._kill()
         self.given_up.set()
@@ -168,7 +142,7 @@ class Supervisor:
     async def _recover(self, failure: Failure) -> str | None:
         """Replace the engine and resume every request, or return the reason for giving up."""
         began = time.monotonic()
-        self._state = "recovering"
+        self.status = "recovering"
         self.load = Load(waiting=self.load.waiting)
         self._metrics.loaded(self.load, self.load)
         verdict, bundle = await self._examine(failure)
@@ -233,7 +207,7 @@ class Supervisor:
         for generation in list(self._dispatcher.open.values()):
             if refusal := self._misfit(generation) or self._quarantine.refusal(generation):
                 self._dispatcher.end(generation, refusal)
-        self._state = "ok"
+        self.status = "ok"
         self._metrics.loaded(self.load, self.load)
         self._dispatcher.resume()
 

@@ -1,1 +1,5 @@
 """OpenAI's chat and completions, with vLLM's extensions."""
+
+from vlserve.protocols.openai.requests import read
+
+__all__ = ["read"]

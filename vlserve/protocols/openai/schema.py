@@ -5,26 +5,17 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from vlserve.errors import invalid
+from vlserve.serving.request import Function, Json, Length, Sampling, ToolName
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 TOKENIZE = "/tokenize"
 
-MAX_N = 128
 MAX_CHOICES = 256  # prompts times n
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 256
-MAX_TOKEN_LIST = 1024
 MAX_TOOLS = 128
 MAX_LOGPROBS = 20
 
-Json = dict[str, Any]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Length = Annotated[int, Meta(ge=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
-StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
-ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]+\Z", max_length=128)]
 
 # The prompt builder checks messages itself, so their schema here only describes them.
 _URL = {"type": "string", "description": "A data:, http(s): or file: URL."}
@@ -79,13 +70,6 @@ class StructuredOutputs(Struct):
     grammar: Annotated[str, Meta(description="In llguidance's dialect of Lark.")] | None = None
 
 
-class Function(Struct):
-    name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
 class Tool(Struct):
     function: Function
     type: Literal["function"] | None = None
@@ -100,32 +84,13 @@ class NamedTool(Struct):
     type: Literal["function"] | None = None
 
 
-class Generate(Struct, kw_only=True):
+class Generate(Sampling, kw_only=True):
     """What both endpoints take."""
 
     model: Annotated[Any, Meta(extra_json_schema={"type": "string"})] = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
-    max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
-    min_tokens: Annotated[int, Meta(ge=0)] = 0
-    seed: Annotated[int, Meta(description="64 bits. -1 means none.")] = -1
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, description="0 and -1 keep all tokens.")] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    logit_bias: Annotated[
-        dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_TOKEN_LIST)
-    ] = {}
-    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOPS)] = []
-    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_TOKEN_LIST)] = []
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
     return_token_ids: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -202,20 +167,22 @@ _UNSUPPORTED_IN = {
 }
 
 
-def refuse_unsupported(body: Json, request: ChatRequest | CompletionRequest) -> None:
+def unsupported(body: Json, wire: ChatRequest | CompletionRequest) -> dict[str, str]:
+    """The fields that ask for what our engine does not do, each with its refusal."""
+    found = {}
     for name in ("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
-        if request.structured_outputs and body["structured_outputs"].get(name):
-            param = f"structured_outputs.{name}"
-            raise invalid(f"{param} is not supported.", param, "unsupported_parameter")
-    for name, (neutral, advice) in _UNSUPPORTED_IN[type(request)].items():
-        value = body.get(name)
-        if value is None or _means(value, neutral):
-            continue
+        if wire.structured_outputs and body["structured_outputs"].get(name):
+            found[f"structured_outputs.{name}"] = f"structured_outputs.{name} is not supported."
+    if isinstance(wire, CompletionRequest) and wire.echo and wire.logprobs is not False:
+        found["echo"] = "echo with logprobs is not supported: the prompt's tokens are not scored."
+    table = _UNSUPPORTED_IN[type(wire)]
+    for name in sorted(table.keys() & body.keys()):
+        value, (neutral, advice) = body[name], table[name]
         # Functions are refused, so "auto" has none to call.
-        if (name, value) in (("best_of", request.n), ("function_call", "auto")):
-            continue
-        message = f"{name} is not supported{': ' if advice else ''}{advice}."
-        raise invalid(message, name, "unsupported_parameter")
+        harmless = (name, value) in (("best_of", wire.n), ("function_call", "auto"))
+        if not (value is None or harmless or _means(value, neutral)):
+            found[name] = f"{name} is not supported{': ' if advice else ''}{advice}."
+    return found
 
 
 def _means(value: Any, neutral: Any) -> bool:

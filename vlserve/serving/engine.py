@@ -1,0 +1,139 @@
+"""Our own engine as a backend: it prepares a request, submits its choices, and follows them."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from vlserve.checkpoint import load_checkpoint
+from vlserve.config import Settings
+from vlserve.journal.flight import FlightRecorder
+from vlserve.messages import Load
+from vlserve.serving.backend import Backend
+from vlserve.serving.choice import Choice
+from vlserve.serving.events import Emit, Started, Usage
+from vlserve.serving.prepare import Preparer
+from vlserve.serving.request import Json, Request
+from vlserve.spec import Checkpoint
+from vlserve.supervisor.generation import Generation, Origin
+from vlserve.supervisor.supervisor import Supervisor
+
+
+class EngineBackend(Backend):
+    # Once the model is found.
+    supervisor: Supervisor
+    _preparer: Preparer
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
+        """With no checkpoint given, `find_model` finds or downloads it."""
+        super().__init__(settings)
+        self._given = checkpoint
+        self._created = int(time.time())
+        self._built = False
+
+    async def find_model(self) -> Checkpoint:
+        settings = self.settings
+        checkpoint = self._given or await asyncio.to_thread(
+            load_checkpoint, settings.model, settings.revision
+        )
+        self._preparer = await asyncio.to_thread(
+            Preparer, settings, checkpoint, lambda kind: self.metrics.faults.labels(kind).inc()
+        )
+        recorder = FlightRecorder(settings, checkpoint)
+        self.supervisor = Supervisor(settings, checkpoint, self.metrics, self.admission, recorder)
+        self.given_up, self._built = self.supervisor.given_up, True
+        return checkpoint
+
+    async def start(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self.supervisor.start())
+                group.create_task(self._preparer.start())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        self._preparer.fit(self.supervisor.capacity)
+        self.details = self.supervisor.capacity.details
+
+    async def stop(self) -> None:
+        if self._built:
+            await self.supervisor.stop()
+            await self._preparer.close()
+
+    async def generate(self, request: Request, emit: Emit) -> None:
+        prepared = await self._preparer.prepare(request)
+        draws, n = prepared.draws, request.sampling.n
+        prompt_tokens = sum(len(draw.prompt.token_ids) for draw in draws[::n])
+        await emit(Started(seed=prepared.seed, choices=len(draws), prompt_tokens=prompt_tokens))
+        seeded = {**request.body, "seed": prepared.seed}
+        origin = Origin(request.id, request.endpoint, seeded, request.files, request.arrival)
+        choices = [Choice(prepared, i, self._preparer.tokenizer) for i in range(len(draws))]
+        submit, background = self.supervisor.submit, request.background
+        generations: list[Generation] = []
+        try:
+            for draw in draws:
+                generations.append(submit(origin, draw.prompt, draw.params, background=background))
+            await _follow_all(choices, generations, emit)
+        finally:
+            for generation in generations:
+                generation.cancel()
+        usage = Usage(
+            prompt_tokens=prompt_tokens,
+            cached_tokens=sum(generation.cached_tokens for generation in generations[::n]),
+            completion_tokens=sum(choice.tokens for choice in choices),
+        )
+        await emit(usage)
+
+    async def tokenize(self, request: Request) -> Json:
+        return await self._preparer.tokenize(request)
+
+    async def health(self) -> Json:
+        if not self._built:
+            return {"status": "starting", "engine_pid": None, "restarts": 0}
+        return self.supervisor.health()
+
+    async def model_card(self) -> Json:
+        return {
+            "id": self.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "vlserve",
+            "root": self.settings.model,
+            "max_model_len": self._preparer.max_model_len,
+        }
+
+    def describe(self) -> str:
+        capacity = self.supervisor.capacity
+        tokens = capacity.num_blocks * capacity.block_size
+        details = ", ".join(f"{name} {value}" for name, value in capacity.details.items())
+        return f"cache {tokens:,} tokens, context {capacity.max_model_len:,}; {details}"
+
+    @property
+    def load(self) -> Load:
+        return self.supervisor.load
+
+
+async def _follow_all(
+    choices: Sequence[Choice], generations: Sequence[Generation], emit: Emit
+) -> None:
+    """Returns when every choice has ended. One that fails ends the others."""
+    if len(choices) == 1:
+        return await _follow(choices[0], generations[0], emit)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for choice, generation in zip(choices, generations, strict=True):
+                group.create_task(_follow(choice, generation, emit))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+async def _follow(choice: Choice, generation: Generation, emit: Emit) -> None:
+    async for sample in generation:
+        delta = choice.feed(sample)
+        if choice.stopped:
+            generation.cancel("stop")
+        await emit(delta)
+        if choice.stopped:
+            break
+    delta = choice.finish(generation.finish_reason)
+    if generation.scheduled_at is not None:
+        delta.queued = generation.scheduled_at - generation.origin.arrival
+    await emit(delta)

@@ -1,0 +1,8 @@
+"""The forms in which models write tool calls. A family names its own."""
+
+from vlserve.serving.tools.format import ToolFormat
+from vlserve.serving.tools.hermes import Hermes
+
+__all__ = ["FORMATS", "ToolFormat"]
+
+FORMATS: dict[str, type[ToolFormat]] = {"hermes": Hermes}
