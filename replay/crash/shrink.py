@@ -1,26 +1,19 @@
-"""Shrink what the requests at fault hold: turns, parts, pixels, text and generated tokens."""
+"""Shrink what a bundle's requests hold, and keep its sequences and steps in line with them."""
 
 import asyncio
-import base64
 import contextlib
-import io
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from msgspec import structs
-from PIL import Image
 
 from replay.crash import edits
-from replay.crash.search import Search, reduce
+from replay.crash.content import BodyShrinker, Json, shrink_bodies
+from replay.crash.search import Search
 from vlserve.config import Settings
 from vlserve.errors import ApiError
 from vlserve.journal import bodies
-from vlserve.journal.bodies import Place
 from vlserve.journal.bundle import Bundle, stored_spans
-from vlserve.multimodal import images
-from vlserve.multimodal.jobs import BadMedia
 from vlserve.multimodal.sources import scheme
 from vlserve.prompt.conversation import attachments, parse_messages
 from vlserve.protocols.openai import read
@@ -28,18 +21,9 @@ from vlserve.serving.prepare import Preparer
 from vlserve.spec import Checkpoint
 from vlserve.types import Prompt
 
-Json = dict[str, Any]
-
-# A fault that needs a long text would otherwise cost a trial for each of its words.
-MAX_PIECES = 64
-SMALLEST_SIDE = 32
-# They do not reach the engine, or reach it only as text, and may say who the user is.
-OPTIONAL_FIELDS = (("tools", "tool_choice"), ("user", "metadata", "safety_identifier"))
-
 
 def shrink_requests(search: Search, settings: Settings, checkpoint: Checkpoint) -> list[str]:
     """Returns a note on each request that had to stay as it was."""
-    images.configure()
     notes = []
     _shrink_outputs(search)
     with asyncio.Runner() as loop:
@@ -60,11 +44,7 @@ def shrink_requests(search: Search, settings: Settings, checkpoint: Checkpoint) 
                     notes.append(f"Request {request.id} is not shrunk: {problem}")
                 else:
                     shrinkers.append(shrinker)
-            # Every trial runs all the requests, so the dearest parts of each go first.
-            kind = _RequestShrinker
-            for stage in (kind.shrink_structure, kind.shrink_images, kind.shrink_texts):
-                for shrinker in shrinkers:
-                    stage(shrinker)
+            shrink_bodies(shrinkers)
         finally:
             loop.run(preparer.close())
     for seq in list(search.best.sequences):
@@ -89,7 +69,7 @@ def _shrink_outputs(search: Search) -> None:
                 break
 
 
-class _RequestShrinker:
+class _RequestShrinker(BodyShrinker):
     def __init__(
         self, search: Search, key: str, prompts: Callable[[str, Json], list[Prompt]]
     ) -> None:
@@ -119,61 +99,11 @@ class _RequestShrinker:
             return "its body now makes another prompt; if the server had a --chat-template, pass it"
         return None
 
-    def shrink_images(self) -> None:
-        for at in _places(self._body, _is_image):
-            self._shrink_image(at)
-
-    def shrink_texts(self) -> None:
-        for at in _places(self._body, _is_text):
-            self._shrink_text(at)
-
-    def shrink_structure(self) -> None:
-        for fields in OPTIONAL_FIELDS:
-            if not self._body.keys().isdisjoint(fields):
-                self._attempt({k: v for k, v in self._body.items() if k not in fields})
-        self._shrink_list(("messages",))
-        self._shrink_list(("prompt",))
-        for at in _places(self._body, _is_parts):
-            self._shrink_list(at)
-
-    def _shrink_list(self, at: Place) -> None:
-        if isinstance(items := _get(self._body, at), list):
-            reduce(items, lambda kept: self._put(at, kept), MAX_PIECES)
-
-    def _shrink_text(self, at: Place) -> None:
-        if not _get(self._body, at) or self._put(at, ""):
-            return
-        for pattern in (r"\s*\S{1,24}|\s+", r"(?s)."):
-            pieces = re.findall(pattern, _get(self._body, at))
-            if pattern == r"(?s)." and len(pieces) > MAX_PIECES:
-                break
-            reduce(pieces, lambda kept: self._put(at, "".join(kept)), MAX_PIECES)
-
-    def _shrink_image(self, at: Place) -> None:
-        """A blank image is best, being no one's document. Failing that, a small one."""
-        try:
-            image = images.decode(base64.b64decode(_get(self._body, at).partition(",")[2]))
-        except (BadMedia, OSError, ValueError):
-            return
-        if at[-1] == "url":
-            self._put((*at[:-1], "detail"), "low")
-        if self._put(at, _png(Image.new("RGB", (SMALLEST_SIDE, SMALLEST_SIDE), "gray"))):
-            return
-        blank = Image.new("RGB", image.size, "gray")
-        image = blank if self._put(at, _png(blank)) else image
-        while smaller := next((s for s in _smaller(image) if self._put(at, _png(s))), None):
-            image = smaller
-
-    def _put(self, at: Place, value: Any) -> bool:
-        return self._attempt(_with(self._body, at, value))
-
-    def _attempt(self, body: Json) -> bool:
+    def _fails_with(self, body: Json) -> bool:
         if self._search.out_of_time or self._key not in self._search.best.requests:
             return False
         with contextlib.suppress(ApiError):
-            if self._search.attempt(self._bundle_with(body)):
-                self._body = body
-                return True
+            return self._search.attempt(self._bundle_with(body))
         return False
 
     def _bundle_with(self, body: Json) -> Bundle | None:
@@ -193,57 +123,3 @@ class _RequestShrinker:
                 new = structs.replace(old, token_ids=prompt.token_ids, spans=stored_spans(prompt))
                 changed = changed if new == old else edits.rewritten(changed, new)
         return changed
-
-
-def _smaller(image: Image.Image) -> Iterator[Image.Image]:
-    """The whole at half the size, then each half."""
-    width, height = image.size
-    if min(width, height) >= 2 * SMALLEST_SIDE:
-        yield image.reduce(2)
-    if width >= 2 * SMALLEST_SIDE:
-        yield image.crop((0, 0, width // 2, height))
-        yield image.crop((width // 2, 0, width, height))
-    if height >= 2 * SMALLEST_SIDE:
-        yield image.crop((0, 0, width, height // 2))
-        yield image.crop((0, height // 2, width, height))
-
-
-def _png(image: Image.Image) -> str:
-    file = io.BytesIO()
-    image.save(file, "PNG", compress_level=3)
-    return bodies.data_url("image/png", file.getvalue())
-
-
-def _is_parts(at: Place, value: Any) -> bool:
-    return isinstance(value, list) and (at[2:] == ("content",) or at[:-1] == ("prompt",))
-
-
-def _is_image(at: Place, value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("data:") and bodies.holds_media(at)
-
-
-def _is_text(at: Place, value: Any) -> bool:
-    named = at[0] == "prompt" or "content" in at[-2:-1] or at[-1] in ("content", "text")
-    return isinstance(value, str) and named and at[-1] != "type" and not bodies.holds_media(at)
-
-
-def _places(body: Json, wanted: Callable[[Place, Any], bool]) -> list[Place]:
-    def walk(value: Any, at: Place) -> Iterator[Place]:
-        if wanted(at, value):
-            yield at
-        elif isinstance(value, dict | list):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from walk(item, (*at, key))
-
-    return [at for field in ("messages", "prompt") for at in walk(body.get(field), (field,))]
-
-
-def _get(body: Json, at: Place) -> Any:
-    return body.get(str(at[0])) if len(at) == 1 else bodies.holder(body, at)[at[-1]]
-
-
-def _with(holder: Any, at: Place, value: Any) -> Any:
-    """A copy that shares all but the path to this place."""
-    copy = holder.copy()
-    copy[at[0]] = value if len(at) == 1 else _with(holder[at[0]], at[1:], value)
-    return copy

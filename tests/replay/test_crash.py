@@ -17,7 +17,8 @@ from replay.bundles import read_bundle
 from replay.crash import machine, rig
 from replay.crash.faults import Observed
 from replay.crash.machine import Overrides
-from replay.crash.search import Search, reduce
+from replay.crash.reduce import reduce
+from replay.crash.search import Search
 from tests.support import planted
 from tests.support.checkpoints import tiny
 from tests.support.fake_runner import load_tokenizer
