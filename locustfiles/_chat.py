@@ -8,7 +8,9 @@ from locust.argument_parser import LocustArgumentParser
 from requests import RequestException
 
 from replay.bench.inputs import Inputs
-from replay.client import CHAT, EventParser, Reply, root_url
+from replay.client import CHAT, Reply
+from vlserve.gateway.address import Address
+from vlserve.gateway.sse import EventParser
 
 Message = dict[str, Any]
 
@@ -38,7 +40,7 @@ class ChatUser(HttpUser):
 
     def on_start(self) -> None:
         self.options = self.environment.parsed_options
-        self.root = root_url(self.host)
+        self.root = Address.parse(self.host).url
         self.client.headers["Authorization"] = f"Bearer {self.options.api_key}"
         self.model = self.options.model
         if not self.model:

@@ -16,6 +16,8 @@ import httpx
 import msgspec
 
 from vlserve.errors import UsageError
+from vlserve.gateway.address import Address
+from vlserve.gateway.sse import EventParser
 from vlserve.logs import printable
 
 CHAT = "/v1/chat/completions"
@@ -149,42 +151,6 @@ class Reply:
         self.fail("error", f"{where}: {message}")
 
 
-class EventParser:
-    """Server-sent events, fed in pieces that may end anywhere."""
-
-    def __init__(self) -> None:
-        self._rest = b""
-        self._data: list[bytes] = []
-
-    def feed(self, piece: bytes) -> list[bytes]:
-        """The data of each event that this piece completes."""
-        *lines, self._rest = (self._rest + piece).split(b"\n")
-        events = []
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data.append(line[5:].strip())
-            elif line in (b"", b"\r") and self._data:
-                events.append(b"\n".join(self._data))
-                self._data = []
-        return [event for event in events if event]
-
-
-def root_url(url: str) -> str:
-    """The address that routes are appended to: with a scheme, without `/v1` or credentials."""
-    root = _parse_url(url).copy_with(userinfo=b"", query=None, fragment=None)
-    return str(root).rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-
-
-def _parse_url(url: str) -> httpx.URL:
-    try:
-        parsed = httpx.URL(url if "://" in url else f"http://{url}")
-    except httpx.InvalidURL as error:
-        raise UsageError(f"--url is not a valid address: {error}") from None
-    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-        raise UsageError("--url must be an address such as http://127.0.0.1:8000")
-    return parsed
-
-
 class Client:
     """One server. `async with` raises `UsageError` unless it answers, and settles `model`."""
 
@@ -195,20 +161,17 @@ class Client:
         model: str | None = None,
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise UsageError("--api-key may hold only printable ASCII characters")
-        parsed = _parse_url(url)
-        self.url = root_url(url)
+        address = Address.parse(url, api_key)
+        self.url = address.url
         self.model = model or ""
         self.card: dict[str, Any] = {}  # the model's entry in /v1/models, if it has one
         self._http = httpx.AsyncClient(
-            auth=(parsed.username, parsed.password) if parsed.userinfo else None,
-            headers={"authorization": f"Bearer {api_key.strip()}"} if api_key else None,
+            headers=address.credentials,
             timeout=None,
             transport=transport,
             # A kept connection that the server closes just then would count as its failure.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=parsed.host not in ("localhost", "127.0.0.1", "::1"),
+            trust_env=address.host not in ("localhost", "127.0.0.1", "::1"),
         )
 
     async def __aenter__(self) -> Self:

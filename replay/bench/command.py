@@ -88,9 +88,9 @@ def bench(
     """
     from replay.bench.report import print_report
     from replay.bench.run import measure, on_fast_loop
-    from replay.bench.transport import LeanTransport
     from replay.bench.workloads import Options
     from replay.client import Client
+    from vlserve.gateway.transport import LeanTransport
     from vlserve.resources import raise_file_limit
 
     raise_file_limit()

@@ -7,10 +7,12 @@ import socket
 
 import pytest
 
-from replay.bench.transport import LeanTransport
-from replay.client import CHAT, Client, EventParser, root_url
+from replay.client import CHAT, Client
 from tests.support.proxy import Proxy, Response
 from vlserve.errors import UsageError
+from vlserve.gateway.address import Address
+from vlserve.gateway.sse import EventParser
+from vlserve.gateway.transport import LeanTransport
 
 MODELS = Response.of({"data": [{"id": "first"}, {"id": "second", "max_model_len": 9}]})
 END = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
@@ -33,8 +35,8 @@ async def send(transport, answer, deadline=60, **options):
 
 @pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
 def test_a_url_works_with_or_without_v1(tail):
-    assert root_url(f"localhost:81{tail}") == "http://localhost:81"
-    assert root_url(f"https://me:secret@localhost/llm{tail}") == "https://localhost/llm"
+    assert Address.parse(f"localhost:81{tail}").url == "http://localhost:81"
+    assert Address.parse(f"https://me:secret@localhost/llm{tail}").url == "https://localhost/llm"
 
 
 @pytest.mark.parametrize("url", ["", "ftp://localhost", "localhost:port", "localhost:99999"])

@@ -1,7 +1,6 @@
 """One engine process, from its start to its post-mortem."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import socket
@@ -10,10 +9,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-import psutil
-
 from vlserve.channel import FrontEnd
-from vlserve.children import import_path, shielded
+from vlserve.children import describe_exit, import_path, is_frozen, shielded
 from vlserve.messages import FromEngine
 
 STACK_WAIT = 0.5
@@ -47,20 +44,12 @@ class EngineProcess:
 
     @property
     def frozen(self) -> bool:
-        try:
-            status = psutil.Process(self.pid).status()
-        except psutil.Error:
-            return False
-        return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return is_frozen(self.pid)
 
     async def cause_of_death(self) -> str:
         await self._until(lambda: self.exited, EXIT_WAIT)
         code = self._process.returncode
-        if code is None:
-            return "a closed channel"
-        with contextlib.suppress(ValueError):
-            return signal.Signals(-code).name
-        return f"exit status {code}"
+        return "a closed channel" if code is None else describe_exit(code)
 
     async def stacks(self) -> str:
         """Every thread's Python stack: now, or as a fatal signal found them."""

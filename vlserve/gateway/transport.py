@@ -1,8 +1,8 @@
 """An httpx transport that takes little CPU for each chunk of a stream.
 
-A benchmark often shares its cores with the server, so what the client spends on a token is taken
-from the server, and most from the fastest one. This has no pool and no proxies: one connection a
-request, parsed by httptools.
+A gateway or a benchmark often shares its cores with the server, so what it spends on a token is
+taken from the server. This has no proxies, and parses with httptools. It has no pool either: with a
+connection for each request, one that breaks is news of the server, and never a stale one.
 """
 
 import asyncio

@@ -1,0 +1,207 @@
+"""Another maker's engine as we can know it: started or awaited, probed, and watched."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from vlserve.errors import ApiError, UsageError
+from vlserve.gateway.address import Address
+from vlserve.gateway.client import COUNTERS, Broken, Client, Json
+from vlserve.gateway.process import ProcessTree
+from vlserve.gateway.watchdog import MAX_PATIENCE, Flight, Watchdog
+from vlserve.tasks import first
+
+POLL = 0.1
+KNOCK_SECONDS = 1.0
+# For an engine whose core has died to exit, and for its last tokens to have been read.
+SETTLE_SECONDS = 1.0
+# A new engine gets this many times as long to start as the first took.
+RESTART_ALLOWANCE = 5
+PROBES: dict[str, Json] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+    "/v1/completions": {"prompt": "Hi"},  # for a model with no chat template
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    # `exception`: it answers everything with an error. `stall`: it failed one request only.
+    kind: Literal["death", "exception", "hang", "stall"]
+    detail: str
+    output: str = ""
+    outside: bool = False  # an operator or the machine can bring it about as well
+
+
+class Engine:
+    """Each life is `start`, `fault` and `stop`. With no command, someone else runs the engine."""
+
+    def __init__(self, address: Address, command: list[str] | None, timeout: float) -> None:
+        self.url = address.url
+        self.client = Client(address)
+        self.command = command
+        self.watchdog = Watchdog(timeout)
+        self.cards: list[Json] = []  # from /v1/models
+        self.counters: str | None = None  # the route at which its work was seen to show
+        self.problem = "it has not been asked yet"  # why it does not serve yet
+        self._process: ProcessTree | None = None
+        self._probe_path = next(iter(PROBES))
+        self._first_start: float | None = None
+        self._doubted = asyncio.Event()
+        self._vouched_at = 0.0  # when the latest probe to be answered was sent
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def output(self) -> str:
+        return self._process.output if self._process else ""
+
+    async def start(self) -> None:
+        """Returns when it has answered a probe. Raises `UsageError` if it never will."""
+        self.watchdog = Watchdog(self.watchdog.timeout)
+        if self.command is None:
+            return await self._await_service()
+        if await self.client.listens():
+            raise UsageError(f"{self.url} is in use: stop what runs there, or leave out --launch")
+        began, self._process = time.monotonic(), ProcessTree()
+        await self._process.start(self.command)
+        limit = self._first_start and max(
+            RESTART_ALLOWANCE * self._first_start, MAX_PATIENCE * self.watchdog.timeout
+        )
+        try:
+            async with asyncio.timeout(limit):
+                cause = await first(self._await_service(), self._process.exit())
+        except TimeoutError:
+            raise UsageError(f"{self.url} does not serve after {limit:.0f} s") from None
+        if cause is not None:
+            await self._process.stop()
+            last = "".join(self.output.strip().splitlines()[-1:])[:300] or "nothing"
+            raise UsageError(f"the engine ended ({cause}) before {self.url} served. It said {last}")
+        self._first_start = self._first_start or time.monotonic() - began
+
+    async def stop(self) -> None:
+        if self._process is not None:
+            await self._process.stop()
+
+    async def fault(self, on_stall: Callable[[Flight], object]) -> Fault:
+        """Watches until the engine as a whole has failed. It is left as it is, for `stop`."""
+        fault = await first(self._end(), self._hang(on_stall), self._probe(), self._count())
+        if self._process is not None and fault.kind != "hang":
+            with contextlib.suppress(TimeoutError):
+                fault = await asyncio.wait_for(self._end(), SETTLE_SECONDS)
+        return replace(fault, output=self.output)
+
+    async def vouch(self) -> None:
+        """After an error: returns once the engine is seen to work. Otherwise `fault` does."""
+        watchdog, asked_at = self.watchdog, time.monotonic()
+        settled = watchdog.now + SETTLE_SECONDS
+        watchdog.doubts += 1
+        try:
+            # Behind a full queue, a probe would take longer than other requests' progress.
+            while self._vouched_at < asked_at and watchdog.progress_at < settled:
+                self._doubted.set()
+                await asyncio.sleep(POLL / 10)
+        finally:
+            watchdog.doubts -= 1
+
+    async def _await_service(self) -> None:
+        seconds, errors = self.watchdog.timeout, 0
+        for attempt in itertools.count():
+            try:
+                return await asyncio.wait_for(self._first_answer(), seconds)
+            except TimeoutError:
+                self.problem, seconds = "it does not answer a request", seconds * 1.5
+            except Broken as error:
+                self.problem = str(error)
+            except ApiError as error:
+                self.problem = f"it answers {error.status}: {error.message}"
+                if error.status in (401, 403):
+                    raise UsageError(f"{self.url} wants a valid API key: {self.problem}") from None
+                errors += error.status not in (429, 502, 503, 504)
+                if errors > 2 and (self.command or error.status < 500):
+                    message = f"{self.url} cannot serve the simplest request: {self.problem}"
+                    raise UsageError(message) from None
+            await asyncio.sleep(min(POLL * (1 + attempt // 50), KNOCK_SECONDS))
+
+    async def _first_answer(self) -> None:
+        if not (cards := await self.client.models()):
+            raise ApiError(503, "unavailable", "/v1/models names no model")
+        self.cards = cards
+        before = {path: await self.client.counters(path) for path in COUNTERS}
+        for self._probe_path in PROBES:
+            try:
+                await self._ask_for_a_token()
+                break
+            except ApiError as error:
+                if error.status not in (400, 404, 422) or self._probe_path == list(PROBES)[-1]:
+                    raise
+        moved = [path for path in COUNTERS if await self.client.counters(path) != before[path]]
+        self.counters = next(iter(moved), None)
+
+    async def _ask_for_a_token(self) -> None:
+        body = {"model": self.cards[0]["id"], "max_tokens": 1, **PROBES[self._probe_path]}
+        await self.client.ask(self._probe_path, body)
+
+    async def _end(self) -> Fault:
+        if self._process is not None:
+            cause = await self._process.exit()
+            return Fault("death", cause, outside=cause in ("SIGKILL", "SIGTERM"))
+        while await self.client.listens() or await self.client.listens():
+            await asyncio.sleep(KNOCK_SECONDS)
+        return Fault("death", "it takes no connections")
+
+    async def _hang(self, on_stall: Callable[[Flight], object]) -> Fault:
+        # Ticks are counted, not timed, so a pause of our own is never taken for the engine's.
+        tick = min(POLL, self.watchdog.timeout / 10)
+        while not self.watchdog.advance(tick):
+            for flight in self.watchdog.stalled():
+                self.watchdog.forget(flight)
+                on_stall(flight)
+            await asyncio.sleep(tick)
+        frozen = self._process is not None and self._process.frozen
+        return Fault("hang", f"no progress for {self.watchdog.silence:.0f} s", outside=frozen)
+
+    async def _probe(self) -> Fault:
+        """Asks for one token whenever there is doubt. Two failures in a row are a fault."""
+        failed = False
+        while True:
+            while not (failed or self._doubted.is_set() or self.watchdog.wants_probe):
+                await asyncio.sleep(POLL / 2)
+            self._doubted.clear()
+            sent_at, asked_at = self.watchdog.now, time.monotonic()
+            try:
+                await self._ask_for_a_token()
+            except Broken as error:
+                fault = Fault("death", str(error))
+            except ApiError as error:
+                if error.status in (429, 503):  # engines give either for a full queue
+                    failed = False
+                    await asyncio.sleep(self.watchdog.timeout / 10)
+                    continue
+                fault = Fault("exception", f"it answers {error.status}: {error.message[:300]}")
+            else:
+                self.watchdog.probed(sent_at)
+                self._vouched_at, failed = asked_at, False
+                continue
+            if failed:
+                return fault
+            failed = True
+
+    async def _count(self) -> Fault:
+        """Unstreamed requests show nothing until they end, so a silent engine is asked."""
+        watchdog = self.watchdog
+        before, read_at = None, 0.0
+        while True:
+            await asyncio.sleep(watchdog.timeout / 10)
+            if self.counters is None or watchdog.silence < watchdog.timeout / 10:
+                continue
+            now = await self.client.counters(self.counters)
+            # A reading from before other progress would count that progress twice.
+            if now and before and now != before and read_at >= watchdog.progress_at:
+                watchdog.progressed()
+            before, read_at = now, watchdog.now
