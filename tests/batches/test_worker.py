@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import threading
 import time
 
@@ -210,3 +211,20 @@ async def test_lines_in_flight_are_bounded_over_all_batches(tmp_path, limits, pa
         await until(lambda: api.model.open == most)
         api.model.release.set()
         assert (await api.wait(second))["request_counts"]["completed"] == 20
+
+
+@pytest.mark.parametrize("removed", ["", "batches/store.sqlite3", "batches/files", "output"])
+async def test_a_store_that_vanishes_fails_its_batch_and_keeps_what_comes_later(tmp_path, removed):
+    async with serving(tmp_path) as api:
+        lost = await api.wait_completed(await api.submit(HALF_HELD), 2)
+        path = next(api.contents.glob("*-output")) if removed == "output" else tmp_path / "data"
+        path = path if removed == "output" else path / removed
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        api.model.release.set()
+        lost = await api.wait(lost)
+        assert (lost["status"], lost["output_file_id"]) == ("failed", None)
+        assert lost["errors"]["data"][0]["code"] == "file_missing"
+        later = await api.wait(await api.submit([line("c")]))
+    async with serving(tmp_path) as api:
+        assert await api.wait(lost) == lost
+        assert content((await api.results(await api.wait(later)))["c"]) == "C"

@@ -1,5 +1,6 @@
 """The SQLite database: its schema, its transactions, and its last resort on a full disk."""
 
+import errno
 import os
 import sqlite3
 import threading
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vlserve.batches.disk import AppendFile, is_full
+from vlserve.batches.disk import AppendFile, is_at, is_full
 
 T = TypeVar("T")
 
@@ -33,10 +34,11 @@ class Database:
     def __init__(self, folder: Path) -> None:
         self._reserve = folder / "reserve"
         self._lock = threading.RLock()
-        path = folder / "store.sqlite3"
+        path = self._path = folder / "store.sqlite3"
         if not path.exists():
             # SQLite gives its side files the mode of this one.
             path.touch(0o600)
+        self._opened = path.stat()
         self._connection = sqlite3.connect(
             path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
@@ -49,6 +51,10 @@ class Database:
     def close(self) -> None:
         with self._lock:
             self._connection.close()
+
+    def in_place(self) -> bool:
+        """SQLite goes on using a file that has been removed."""
+        return is_at(self._path, self._opened)
 
     def query(self, sql: str, *values: object) -> list[Any]:
         with self._lock:
@@ -72,6 +78,8 @@ class Database:
         self._connection.execute("BEGIN IMMEDIATE")
         try:
             value = work()
+            if not self.in_place():
+                raise FileNotFoundError(errno.ENOENT, "its store was removed")
             self._connection.commit()
         except BaseException:
             self._connection.rollback()

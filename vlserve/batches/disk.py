@@ -25,6 +25,14 @@ async def off_loop(function: Callable[[*Args], T], *args: *Args) -> T:
     return await asyncio.get_running_loop().run_in_executor(_threads, function, *args)
 
 
+def is_at(path: Path, opened: os.stat_result) -> bool:
+    """Whether the name still leads to a file that was opened by it."""
+    try:
+        return os.path.samestat(path.stat(), opened)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
 def is_full(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -90,6 +98,11 @@ class AppendFile:
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
+
+    def check(self) -> None:
+        """Writes to a removed file succeed, and are lost."""
+        if not is_at(self.path, os.fstat(self._file.fileno())):
+            raise FileNotFoundError(errno.ENOENT, "a file was removed", str(self.path))
 
     def cut(self, size: int) -> None:
         if self.size > size:

@@ -29,6 +29,7 @@ from vlserve.batches.results import Result
 from vlserve.errors import ApiError, invalid
 
 VISIBLE = "record IS NOT NULL AND (expires_at IS NULL OR expires_at > ?)"
+VANISHED = Problem("file_missing", "The server's data folder was removed while the batch ran.")
 
 
 class Claim(msgspec.Struct):
@@ -57,6 +58,9 @@ class Store:
     def close(self) -> None:
         self._db.close()
 
+    def in_place(self) -> bool:
+        return self._db.in_place() and self._contents.is_dir()
+
     def now(self) -> int:
         return int(self._clock())
 
@@ -79,6 +83,7 @@ class Store:
         self, upload: AppendFile, filename: str, purpose: str, keep_seconds: int | None
     ) -> File:
         upload.sync()
+        upload.check()
         sync_folder(self._contents)
         return self._db.transact(lambda: self._add_file(upload, filename, purpose, keep_seconds))
 
@@ -155,6 +160,27 @@ class Store:
         rows = self._db.query("SELECT record FROM batches WHERE NOT finished ORDER BY seq")
         return [msgspec.json.decode(record, type=Job) for (record,) in rows]
 
+    def jobs(self) -> list[Job]:
+        rows = self._db.query("SELECT record FROM batches ORDER BY seq")
+        return [msgspec.json.decode(record, type=Job) for (record,) in rows]
+
+    def adopt(self, jobs: Iterable[Job]) -> None:
+        """Takes the batches of a store that vanished. Their files are gone, so none can go on."""
+
+        def add() -> None:
+            for job in jobs:
+                batch = job.batch
+                if batch.status not in FINAL:
+                    batch.status, batch.failed_at = "failed", self.now()
+                    batch.errors = Problems([VANISHED])
+                sql = (
+                    "INSERT OR IGNORE INTO batches (id, input_file_id, finished, record) "
+                    "VALUES (?, ?, 1, ?)"
+                )
+                self._db.query(sql, batch.id, batch.input_file_id, _text(job))
+
+        self._db.transact(add)
+
     def cancel(self, batch_id: str) -> Batch:
         def change(job: Job) -> None:
             batch = job.batch
@@ -208,6 +234,7 @@ class Store:
             if text := b"".join(result.text for result in results if result.failed == failed):
                 file.append(text)
                 file.sync()
+                file.check()
 
         def change(job: Job) -> None:
             job.output_bytes, job.error_bytes = claim.output.size, claim.errors.size
@@ -232,7 +259,7 @@ class Store:
 
         def publish(job: Job, file: AppendFile, counted: int, kind: str) -> str | None:
             file.cut(counted)
-            if not file.size:
+            if not (file.size and file.path.exists()):
                 return None
             name = f"{job.batch.id}_{kind}.jsonl"
             return self._add_file(file, name, "batch_output", job.keep_seconds).id

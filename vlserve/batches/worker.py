@@ -153,6 +153,8 @@ class Worker:
             await off_loop(self._expire, job, claim)
             return "expired", []
         if counts.completed + counts.failed == counts.total:
+            for file in (claim.output, claim.errors):
+                await off_loop(file.check)
             return "completed", []
         if interrupt.is_set():
             return None
