@@ -7,7 +7,9 @@ from pathlib import Path
 import click
 
 from replay.importers.found import Answer, Logged
+from replay.importers.lines import Line
 from replay.importers.reader import Reader
+from replay.importers.times import FORMS
 from replay.importers.wholeness import plain_text, settle
 from replay.output import new_capture
 from vlserve.errors import UsageError
@@ -35,19 +37,29 @@ def convert(paths: Sequence[Path], out: Path) -> dict[str, int]:
             click.echo(printable(message), err=True)
 
     reader = Reader(warn)
+    untimed: Line | None = None
     with new_capture(out, "import") as capture:
         for found in reader.read(list(paths)):
             if not isinstance(found, Logged):
-                capture.append(_outcome(found))
+                capture.append(_outcome(found) if isinstance(found, Answer) else found)
                 continue
             request, files = _request(found)
             capture.append(request, files)
             counts["requests"] += 1
+            if request.time is None and found.line.unread_time:
+                counts["untimed"] += 1
+                untimed = untimed or found.line
             if request.incomplete:
                 counts["incomplete"] += 1
                 warn(f"{found.line}: request {request.id} is incomplete: {request.incomplete}")
     if counts["warnings"] > MAX_WARNINGS:
         click.echo(f"... and {counts['warnings'] - MAX_WARNINGS} more", err=True)
+    if untimed:
+        message = (
+            f"{untimed}: the time {untimed.unread_time!r} is in a form that is not read, so "
+            f"{counts['untimed']} requests have none. The known forms are {FORMS}."
+        )
+        click.echo(printable(message), err=True)
     if not counts["requests"]:
         names = ", ".join(map(str, paths))
         raise UsageError(f"no chat or completion requests found in {names}. {FLAGS}")

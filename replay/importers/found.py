@@ -6,6 +6,7 @@ from typing import Any
 
 from replay.client import CHAT, COMPLETIONS
 from replay.importers.lines import Line
+from vlserve.journal.records import Incident
 
 CUT_LINE = "the line is cut short or damaged"
 OPEN_REQUESTS = 50_000  # remembered at most, so that those that never end cannot fill the memory
@@ -51,7 +52,7 @@ class Answer:
     duration: float | None
 
 
-Found = list[Logged | Answer]
+Found = list[Logged | Answer | Incident]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
 """A log file as lines: unpacked, decoded, without colours, and with split lines joined."""
 
-import contextlib
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 from typing import TextIO
 
+from replay.importers.times import find_clock, parse_time
 from vlserve.errors import UsageError
 from vlserve.text import as_text
 
@@ -19,10 +18,6 @@ HEAD = 4096  # how much of a longer line is kept, and how far in its prefix may 
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _CONTAINERD = re.compile(r"(\d{4}-\S+) (stdout|stderr) ([PF]) ")
-_STAMP = re.compile(
-    r"(\d{4})[-/](\d\d)[-/](\d\d)[T ](\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?)"
-)
-_YEARLESS = re.compile(r"(?<![\d-])\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?")
 _OTHER_PACKING = {
     b"PK\x03\x04": "zip",
     b"\x28\xb5\x2f\xfd": "zstd",
@@ -42,30 +37,25 @@ class Line:
     modified: float  # the file's time, which gives a year to stamps that lack one
     time: float | None = None
     ended: bool = True  # by a line break, so that nothing of it is missing
+    unread_time: str = ""  # in a form that is not known
 
     def __str__(self) -> str:
         return f"{self.path}:{self.number}"
 
-    def stamped(self, prefix: object) -> "Line":
-        """With the first time in `prefix`, unless it has one. No zone means the local one."""
-        if self.time or not isinstance(prefix, str):
+    def stamped(self, prefix: str) -> "Line":
+        """With the first time in `prefix`, unless it has one."""
+        return self if self.time else self._at(prefix, find_clock)
+
+    def timed(self, value: object) -> "Line":
+        """The same, from a field that holds a time and nothing else."""
+        if self.time or not isinstance(value, str | int | float):
             return self
-        return replace(self, time=_parse_time(prefix, self.modified))
+        return self._at(str(value)[:80], str)
 
-
-def _parse_time(prefix: str, modified: float) -> float | None:
-    if match := _STAMP.search(prefix):
-        candidates, latest = ["{}-{}-{}T{}".format(*match.groups())], 1e11
-    elif match := _YEARLESS.search(prefix):
-        year = datetime.fromtimestamp(modified).year
-        candidates, latest = [f"{year - back}-{match[0]}" for back in range(5)], modified + 86400
-    else:
-        return None
-    for candidate in candidates:
-        with contextlib.suppress(ValueError, OverflowError, OSError):
-            if 0 < (time := datetime.fromisoformat(candidate).timestamp()) <= latest:
-                return time
-    return None
+    def _at(self, text: str, quote: Callable[[str], str]) -> "Line":
+        if time := parse_time(text, self.modified):
+            return replace(self, time=time)
+        return replace(self, unread_time=self.unread_time or quote(text))
 
 
 def without_colours(text: str) -> str:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from replay.importers import fatal_step
 from replay.importers.found import CUT_LINE, Answer, Found, Logged, as_dict
 from replay.importers.lines import HEAD, Line, Pieces, Warn, read_lines, without_colours
 from replay.importers.reprs import parse_fields, parse_value
 from replay.importers.sglang import EVENTS, Sglang
 from replay.importers.vllm import Vllm
+from vlserve.journal.records import Incident
 
 # The first match in a line counts: any later one is inside a user's text. None of these matches
 # the logging call itself, which a traceback may quote.
@@ -21,20 +23,24 @@ _ENTRY = re.compile(
     | Request\ (?P<body>[^\s%]\S*)\ JSON\ body:\ (?=\{)
     | Request\ (?P<details>[^\s%]\S*)\ details:\ (?=prompt)
     | Received\ request\ (?P<received>[^\s%{]\S*):\ (?=prompt:|params:)
+    | (?P<fatal>Dumping\ scheduler\ output\ for\ model\ execution):\ (?=\w+\()
     | Generated\ response\ (?P<generated>[^\s%]\S*?)
       (?:\ \(streaming\ (?P<piece>delta|complete)\))?(?:\ details)?:\ (?=output)
     """,
     re.VERBOSE,
 )
 # Much quicker to look for than the above, and most lines have none.
-_CLUES = ("obj=", '"request.', "equest ", "Generated response")
+_CLUES = ("obj=", '"request.', "equest ", "Generated response", "Dumping sch")
 _START_UP = re.compile(r"non-default args: |args: Namespace\(")
 _MAX_LOG_LEN = re.compile(r"max_log_len(?:=|': )(\d{1,12})")
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _NEXT_OBJECT = re.compile(r"[\s,\[\ufeff]*(?=\{)")
 # Where log collectors put a line, and its time.
 _WRAPPED = ("log", "message", "msg", "MESSAGE", "textPayload")
-_WRAPPED_TIME = ("time", "timestamp", "@timestamp", "asctime")
+_WRAPPED_TIME = (
+    *("time", "timestamp", "@timestamp", "asctime", "ts", "__REALTIME_TIMESTAMP"),
+    *("created", "created_at", "date", "datetime"),
+)
 LOST_ANSWER = f"{CUT_LINE}, so its answer is left out"
 _decoder = json.JSONDecoder()
 
@@ -49,13 +55,13 @@ class Reader:
         self._vllm = Vllm()
         self._docker = Pieces()
 
-    def read(self, paths: list[Path]) -> Iterator[Logged | Answer]:
+    def read(self, paths: list[Path]) -> Iterator[Logged | Answer | Incident]:
         for path in paths:
             for line, text in read_lines(path, self._warn):
                 yield from self._counted(line, text, wrappers=2)
         for line, text in self._docker.rest():
             yield from self._counted(line, text, wrappers=0)
-        yield from self._vllm.flush()
+        yield from self._vllm.flush() + self._vllm.fault()
 
     def _counted(self, line: Line, text: str, wrappers: int) -> Found:
         if not text or text.isspace():
@@ -70,6 +76,8 @@ class Reader:
         head = text[:HEAD]
         entry = _ENTRY.search(head) if any(clue in head for clue in _CLUES) else None
         if not entry:
+            if fatal_step.CONTINUED in head:
+                return self._vllm.dump_continues(text)
             if "args: " in head and _START_UP.search(head):
                 limit = _MAX_LOG_LEN.search(text)
                 self._vllm.max_log_len = int(limit[1]) if limit else None
@@ -77,6 +85,8 @@ class Reader:
         if entry["json"]:
             return self._json(line, text[entry.start() :], wrappers=0)
         line = line.stamped(text[: entry.start()])
+        if entry["fatal"]:
+            return self._vllm.dump_begins(line, text)
         if entry["body"]:
             return self._vllm.body(line, entry["body"], text[entry.end() :])
         if entry["piece"] == "delta":
@@ -110,12 +120,12 @@ class Reader:
         self, line: Line, entry: dict[str, Any], whole: bool, wrappers: int
     ) -> Found | None:
         if entry.get("event") in EVENTS.values():
-            line = line.stamped(entry.get("timestamp"))
+            line = line.timed(entry.get("timestamp"))
             if not whole and entry["event"] == EVENTS["Finish"]:
                 self._warn(f"{line}: {LOST_ANSWER}")
             return self._sglang.take(line, entry["event"], entry, whole)
         for stamp in _WRAPPED_TIME:
-            line = line.stamped(entry.get(stamp))
+            line = line.timed(entry.get(stamp))
         body = as_dict(entry.get("body") or entry.get("request")) or entry
         if "messages" in body or "prompt" in body or (not whole and _opens_request(entry)):
             return [Logged.at(line, entry.get("custom_id"), body, None if whole else CUT_LINE)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from replay.importers import rendered
+from replay.importers import dumped, rendered
 from replay.importers.found import (
     CUT_LINE,
     OPEN_REQUESTS,
@@ -36,6 +36,7 @@ _RENAMED = {
 }
 _CONSTRAINTS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
 _DEFAULTS = {"temperature": 1.0, "max_new_tokens": 128}
+_PROBE = "HEALTH_CHECK"  # how the id of the generation behind /health begins
 _PER_REQUEST = ("rid", "text", "input_ids", "image_data", "video_data", "audio_data")
 
 
@@ -54,6 +55,8 @@ class Sglang:
             return None  # an embedding or a score
         if "rid" not in obj:
             obj["rid"] = entry.get("rid")
+        if str(obj["rid"]).startswith(_PROBE):
+            return None
         if event == "request.received":
             return self._received(line, _unbatch(obj), whole)
         return self._finished(line, obj, as_dict(entry.get("out")), whole)
@@ -61,7 +64,10 @@ class Sglang:
     def _sent(self, line: Line, body: dict[str, Any], whole: bool) -> Found | None:
         if whole and "messages" not in body and "prompt" not in body:
             return None
-        request = Logged.at(line, body.pop("rid", None), body, None if whole else CUT_LINE)
+        if "add_special_tokens" in body and "ignore_eos" not in body:
+            return None  # the defaults of /tokenize, and not those of a generation
+        name = body.pop("rid", None)
+        request = Logged.at(line, name, dumped.sglang_body(body), None if whole else CUT_LINE)
         self._unclaimed.add(Open.of(request))
         return [request]
 

@@ -10,16 +10,21 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from replay.importers import rendered
+from replay.importers import dumped, rendered
+from replay.importers.fatal_step import FatalStep, logged_id
 from replay.importers.found import CUT_LINE, OPEN_REQUESTS, Found, Logged, Open, Unclaimed, as_dict
 from replay.importers.lines import Line
 from replay.importers.reprs import parse_value
+from vlserve.journal.records import Incident
 
 TOO_LONG = "--max-log-len cut it"
+ONLY_IN_DUMP = "the log names it only in the dump of a fatal step"
 MAX_HELD_PROMPTS = 16
 
 # What the server puts around the id that a body was logged with.
 _DECORATION = re.compile(r"^(?:chat)?cmpl-(.+?)(?:[-_]\d{1,4})?$")
+_NO_ID = "N/A"  # a generation's body has one, and a token count's has not
+_TOKENIZE = "tokenize-"
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
 _NOT_TEXT = re.compile(r"\[tool_calls: |<streaming_complete: ")
 
@@ -33,12 +38,15 @@ class Vllm:
         self._open: LRUCache[str, Open] = LRUCache(OPEN_REQUESTS)
         self._prompts: dict[str, tuple[Line, dict[str, Any], bool]] = {}
         self._output_ids: tuple[str, Any] = ("", None)
+        self._fatal: FatalStep | None = None
 
     def body(self, line: Line, name: str, text: str) -> Found | None:
-        body, problem = self._parse_body(text.rstrip(), line.ended)
-        if not problem and "messages" not in body and "prompt" not in body:
+        if name == _NO_ID:
             return None
-        request = Logged.at(line, name, body, problem)
+        body, problem = self._parse_body(text.rstrip(), line.ended)
+        if not problem and not _generates(body):
+            return None
+        request = Logged.at(line, name, dumped.vllm_body(body), problem)
         known = self._bodies[name] = Open.of(request)
         self._unclaimed.add(known)
         return [request]
@@ -54,7 +62,9 @@ class Vllm:
         self._cut_at = len(text)
         return as_dict(parse_value(text)), TOO_LONG if limited else CUT_LINE
 
-    def details(self, line: Line, name: str, fields: dict[str, Any], whole: bool) -> Found:
+    def details(self, line: Line, name: str, fields: dict[str, Any], whole: bool) -> Found | None:
+        if name.startswith(_TOKENIZE):
+            return None
         self._prompts[name] = (line, fields, whole)
         return self.flush(keep=MAX_HELD_PROMPTS)
 
@@ -69,8 +79,8 @@ class Vllm:
         _, details, details_whole = self._prompts.pop(name, (line, {}, True))
         fields = {key.replace(" ", "_"): value for key, value in (details | fields).items()}
         params = as_dict(fields.get("params") or fields.get("sampling_params"))
-        if whole and "temperature" not in params:
-            return None  # an embedding or a score
+        if name.startswith(_TOKENIZE) or (whole and "temperature" not in params):
+            return None  # a token count, an embedding or a score
         if known := self._body_of(line, name, fields.get("prompt")):
             self._open[name] = known
             return []
@@ -86,11 +96,14 @@ class Vllm:
 
     def _body_of(self, line: Line, name: str, prompt: object) -> Open | None:
         """A client's X-Request-Id header changes the id between the body's line and the rest."""
-        bare = name.removeprefix("chatcmpl-")
-        if known := self._bodies.get(bare) or self._bodies.get(_DECORATION.sub(r"\1", name)):
+        if known := self._named_body(name):
             self._unclaimed.discard(known)
             return known
         return self._unclaimed.claim(line, None if self._is_limited(prompt) else prompt)
+
+    def _named_body(self, name: str) -> Open | None:
+        bare = name.removeprefix("chatcmpl-")
+        return self._bodies.get(bare) or self._bodies.get(_DECORATION.sub(r"\1", name))
 
     def _is_limited(self, value: object) -> bool:
         return isinstance(value, str | list) and len(value) == self.max_log_len
@@ -130,3 +143,41 @@ class Vllm:
         reason = fields["finish_reason"]
         reason = str(reason) if reason in ("stop", "length", "tool_calls") else None
         return known.answer(line, text, None if self._is_limited(ids) else ids, reason)
+
+    def dump_begins(self, line: Line, text: str) -> Found:
+        earlier = self.fault()
+        self._fatal = FatalStep(line)
+        return earlier + (self.dump_continues(text) or [])
+
+    def dump_continues(self, text: str) -> Found | None:
+        if self._fatal is None:
+            return None
+        return self.fault() if self._fatal.read(text) else []
+
+    def fault(self) -> Found:
+        """The fatal step that is being read, with a request for each id that has none yet."""
+        step, self._fatal = self._fatal, None
+        if step is None:
+            return []
+        found, keys = self.flush(), []
+        for engines_id in step.ids:
+            name = logged_id(engines_id)
+            known = self._open.get(engines_id) or self._open.get(name) or self._named_body(name)
+            if known is None:
+                found.append(request := Logged.at(step.line, name, {"messages": []}, ONLY_IN_DUMP))
+                known = self._open[name] = Open.of(request)
+            keys.append(known.key)
+        detail = f"vLLM's engine failed in a step, which line {step.line.number} of the log dumps"
+        suspects = tuple(dict.fromkeys(keys))
+        return [
+            *found,
+            Incident(kind="exception", detail=detail, time=step.line.time, suspects=suspects),
+        ]
+
+
+def _generates(body: dict[str, Any]) -> bool:
+    """vLLM gives every chat a `tool_choice`, and a chat to be embedded `add_special_tokens`."""
+    if "messages" not in body:
+        return "prompt" in body
+    embeds = "add_special_tokens" in body or "encoding_format" in body
+    return "tool_choice" in body or not embeds

@@ -53,7 +53,7 @@ def print_comparison(comparison: Comparison, names: tuple[str, str]) -> None:
 
 
 def listing(source: Source) -> dict[str, Any]:
-    entries = []
+    entries, suspects = [], source.suspects
     for key, request in source.requests.items():
         outcome = source.outcomes.get(key)
         timing = ("prompt_tokens", "cached_tokens", "completion_tokens", "first_token", "duration")
@@ -64,6 +64,7 @@ def listing(source: Source) -> dict[str, Any]:
                 "endpoint": request.endpoint,
                 "images": len(request.media),
                 "outcome": describe(outcome),
+                "suspect": key in suspects,
                 "message": outcome and outcome.message,
                 "incomplete": request.incomplete,
                 **{name: getattr(outcome, name, None) for name in timing},
@@ -77,6 +78,7 @@ def listing(source: Source) -> dict[str, Any]:
         "images": len({m.digest for request in source.requests.values() for m in request.media}),
         "steps": len(source.steps),
         "fault": source.fault and source.fault.kind,
+        "faults": [{"kind": i.kind, "time": i.time, "detail": i.detail} for i in source.incidents],
         "entries": entries,
     }
 
@@ -84,16 +86,15 @@ def listing(source: Source) -> dict[str, Any]:
 def print_source(source: Source) -> None:
     summary = listing(source)
     start = min((r.time for r in source.requests.values() if r.time is not None), default=0.0)
-    suspects = source.suspects
     rows = []
-    for (key, request), entry in zip(source.requests.items(), summary["entries"], strict=True):
+    for request, entry in zip(source.requests.values(), summary["entries"], strict=True):
         last = "".join(turn.text for turn in turns(request, source)[-1:])
         remark = entry["incomplete"] or entry["message"] or " ".join(last[:200].split())[:48]
         rows.append(
             (
                 "" if request.time is None else f"{request.time - start:.3f}",
                 request.id,
-                _state(entry, key in suspects),
+                "suspect" if entry["suspect"] else _state(entry),
                 *(entry[n] for n in ("images", "prompt_tokens", "cached_tokens")),
                 entry["completion_tokens"],
                 *(duration(entry[name]) for name in MEASURES),
@@ -103,7 +104,7 @@ def print_source(source: Source) -> None:
     table(
         ("at, s", "request", "outcome", "images", "in", "cached", "out", "first", "whole", ""), rows
     )
-    ends = Counter(_state(entry, False) for entry in summary["entries"])
+    ends = Counter(_state(entry) for entry in summary["entries"])
     detail = "".join(f", {count} {name}" for name, count in ends.most_common())
     say(f"\n{summary['requests']} requests, {summary['images']} distinct images{detail}")
     for measure, title in MEASURES.items():
@@ -117,11 +118,15 @@ def print_source(source: Source) -> None:
         say(f"model: {', '.join(models)}")
     if fault := source.fault:
         say(f"fault: {fault.kind} ({fault.detail}), with {len(source.steps)} steps on record")
+    for incident in source.incidents:
+        when = "" if incident.time is None else f" at {incident.time - start:.3f} s"
+        bundle = f", in the bundle {incident.bundle}" if incident.bundle else ""
+        say(f"fault{when}: {incident.kind} ({incident.detail}){bundle}")
 
 
 def _cell(value: object) -> str:
     return "" if value is None else printable(" ".join(str(value).split()))
 
 
-def _state(entry: dict[str, Any], suspect: bool) -> str:
-    return "suspect" if suspect else "incomplete" if entry["incomplete"] else str(entry["outcome"])
+def _state(entry: dict[str, Any]) -> str:
+    return "incomplete" if entry["incomplete"] else str(entry["outcome"])
