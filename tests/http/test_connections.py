@@ -11,6 +11,7 @@ from vlserve.config import Settings
 from vlserve.http import connections, host
 from vlserve.http.access import Guard
 from vlserve.http.exchange import send_json
+from vlserve.metrics import Metrics
 
 LIMIT = 16
 GET = b"GET /v1/models HTTP/1.1\r\nhost: test\r\n\r\n"
@@ -69,7 +70,8 @@ def run(monkeypatch):
     async def hosted(test, settings):
         site, listener = Site(), host.listen(settings)
         site.address = listener.getsockname()
-        async with host.hosting(Guard(site.app, settings), listener, settings) as site.table:
+        app = Guard(site.app, settings, Metrics("model"))
+        async with host.hosting(app, listener, settings) as site.table:
             async with asyncio.timeout(30):
                 await test(site)
             for writer in site.writers:

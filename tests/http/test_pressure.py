@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import select
 import socket
 
 import httpx
@@ -72,16 +73,17 @@ def test_a_fetch_is_dropped_when_the_client_leaves(small):
                 pass
 
 
-def test_bytes_count_towards_overload_as_they_are_read_and_not_as_declared(small):
+def test_bytes_count_as_they_are_read_and_a_trickling_body_loses_them_first(small):
     def status():
         return small.http.post(CHAT, json={"messages": say("Hi"), "pad": " " * 300_000}).status_code
 
     with raw_post(small.url, b"{", length=1 << 20) as upload:
+        assert status() == 200  # what is declared does not count
+        upload.sendall(b" " * ((1 << 20) - 5000))
+        while not select.select([upload], [], [], 0.1)[0]:
+            upload.sendall(b" ")
+        assert upload.recv(4096).startswith(b"HTTP/1.1 408")
         assert status() == 200
-        upload.sendall(b" " * ((1 << 20) - 50))
-        wait_for(lambda: small.http.post(CHAT, content=b" " * 100).status_code == 429)
-        assert status() == 429
-    wait_for(lambda: status() == 200)
 
 
 def test_a_chunked_body_over_the_limit_gets_413(small):

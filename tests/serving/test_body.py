@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vlserve.config import Settings
 from vlserve.errors import ApiError
 from vlserve.serving import body
 
@@ -95,3 +96,20 @@ async def test_text_has_a_limit_that_images_beside_it_do_not_count_towards(
     for strings in ([image + "🙂"], ["🙂" + "a" * 1000] * 300):
         with pytest.raises(ApiError, match="non-ASCII text"):
             await parse(*strings)
+
+
+async def test_bodies_that_are_being_read_count_towards_overload():
+    reader = body.BodyReader(Settings(max_queued_bytes=100), held=lambda: 0)
+
+    async def chunks(size, meanwhile=None):
+        yield b" " * size
+        if meanwhile:
+            await meanwhile()
+
+    async def others():
+        assert len(await reader.read(chunks(40))) == 40
+        with pytest.raises(ApiError, match="queue is full"):
+            await reader.read(chunks(41))
+
+    await reader.read(chunks(60, others))
+    assert reader.reading == 0

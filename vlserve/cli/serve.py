@@ -64,7 +64,7 @@ async def _serve(settings: Settings) -> int:
         log.info("Draining. A second signal ends the open requests.")
         await _before(server.drain(), signals.get())
 
-    async with host.hosting(server.app, listener, settings):
+    async with host.hosting(server.app, listener, settings, server.service.half_full):
         try:
             log.info("Loading %s; probes answer on %s.", settings.model, url)
             if await _before(server.start(), signals.get()):

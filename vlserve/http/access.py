@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import re
+import time
 import uuid
 from collections.abc import Awaitable
 
@@ -10,19 +11,23 @@ from vlserve.config import Settings
 from vlserve.errors import ApiError
 from vlserve.http.exchange import App, Message, Receive, Scope, Send, send_json
 from vlserve.http.rebinding import is_loopback, may_be_rebound
+from vlserve.metrics import Metrics
 
 MAX_ID_LENGTH = 128
 
 _PROBES = re.compile(r"/health/?|/live/?")
+_METRICS = re.compile(r"/metrics/?")
 _PUBLIC = re.compile(r"/|/playground/[\w-]+\.\w+")
 _NOT_IN_AN_ID = re.compile(rb"[^A-Za-z0-9._:=+@-]")
 
 Headers = dict[bytes, bytes]
+Pairs = list[tuple[bytes, bytes]]
 
 
 class Guard:
-    def __init__(self, app: App, settings: Settings) -> None:
+    def __init__(self, app: App, settings: Settings, metrics: Metrics) -> None:
         self._app = app
+        self._metrics = metrics
         self._key = _digest(settings.api_key.encode()) if settings.api_key else None
         self._origins = {origin.encode() for origin in settings.allowed_origins}
         self._hosts = {origin.rpartition(b"://")[2] for origin in self._origins}
@@ -38,23 +43,37 @@ class Guard:
         request_id = _request_id(headers)
         scope.setdefault("state", {})["request_id"] = request_id.decode()
         added = [(b"x-request-id", request_id)]
+        began, status, path = time.monotonic(), 0, scope["path"]
 
         def send_with_headers(message: Message) -> Awaitable[None]:
+            nonlocal status
             if message["type"] == "http.response.start":
+                status = message["status"]
                 message["headers"] = [*message.get("headers", ()), *added]
             return send(message)
 
+        try:
+            await self._route(scope, headers, added, receive, send_with_headers)
+        finally:
+            if status and not (_PROBES.fullmatch(path) or _METRICS.fullmatch(path)):
+                handler = scope.get("path_template", "none")  # never the client's own text
+                self._metrics.replied(handler, scope["method"], status, time.monotonic() - began)
+
+    async def _route(
+        self, scope: Scope, headers: Headers, added: Pairs, receive: Receive, send: Send
+    ) -> None:
+        """`added` are headers that the reply will get."""
         origin = headers.get(b"origin")
         if origin is not None and self._origins & {origin.lower(), b"*"}:
             added += _cors_headers(origin, headers)
             if scope["method"] == "OPTIONS":  # a preflight carries no key
-                return await send_json(send_with_headers, 200, {}, {})
+                return await send_json(send, 200, {}, {})
         elif origin is not None and not self._is_own(origin, headers):
             message = "Pages of this origin may not call the server. See --allowed-origins."
-            return await _refuse(send_with_headers, ApiError(403, "origin_not_allowed", message))
+            return await _refuse(send, ApiError(403, "origin_not_allowed", message))
         if not _PROBES.fullmatch(scope["path"]) and (error := self._refusal(scope, headers)):
-            return await _refuse(send_with_headers, error)
-        await self._app(scope, receive, send_with_headers)
+            return await _refuse(send, error)
+        await self._app(scope, receive, send)
 
     def _refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
         path = scope["path"]
@@ -69,7 +88,7 @@ class Guard:
         elif not (
             _has_key(headers, self._key)
             or _PUBLIC.fullmatch(path)
-            or (self._public_metrics and path.rstrip("/") == "/metrics")
+            or (self._public_metrics and _METRICS.fullmatch(path))
         ):
             message = "Send this server's API key in the header `Authorization: Bearer KEY`."
             return ApiError(401, "invalid_api_key", message)
@@ -105,7 +124,7 @@ def _request_id(headers: Headers) -> bytes:
     return _NOT_IN_AN_ID.sub(b"_", given) or f"req_{uuid.uuid4().hex}".encode()
 
 
-def _cors_headers(origin: bytes, headers: Headers) -> list[tuple[bytes, bytes]]:
+def _cors_headers(origin: bytes, headers: Headers) -> Pairs:
     added = [
         (b"access-control-allow-origin", origin),
         (b"access-control-expose-headers", b"x-request-id, retry-after, x-should-retry"),

@@ -42,7 +42,7 @@ def create_app(service: Service, extra_routes: Sequence[ControllerRouterHandler]
         openapi_config=None,
         request_max_body_size=service.settings.max_request_bytes,
     )
-    return Guard(cast(App, app), service.settings)
+    return Guard(cast(App, app), service.settings, service.backend.metrics)
 
 
 def _to_model(service: Service, path: str, summary: str, body: type) -> HTTPRouteHandler:

@@ -2,6 +2,7 @@
 
 import asyncio
 import resource
+from collections.abc import Callable
 from typing import Protocol
 
 from vlserve.config import Settings
@@ -96,17 +97,10 @@ class Connections:
         """Whether there is room for its request."""
         self._move(connection, self._busy)
         if len(self._busy) > self.request_limit:
-            self.shed()
+            self._shed()
         return len(self._busy) <= self.request_limit
 
-    def shed(self) -> bool:
-        """Drop the clients that are slow to send or to read. False if there were none."""
-        laggards = [connection for connection in self._busy if connection.lagging]
-        for connection in laggards:
-            connection.drop("The request was coming too slowly, and the server is full.")
-        return bool(laggards)
-
-    async def watch(self) -> None:
+    async def watch(self, half_full: Callable[[], bool]) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._now += TICK_SECONDS
@@ -114,6 +108,12 @@ class Connections:
             self._expire(self._idle, self._keep_alive_seconds)
             for connection in list(self._busy):
                 connection.tick()
+            if half_full():
+                self._shed()
+
+    def _shed(self) -> None:
+        for connection in [connection for connection in self._busy if connection.lagging]:
+            connection.drop("The request was coming too slowly, and the server needs its room.")
 
     def _expire(self, state: dict[Connection, float], seconds: float) -> None:
         while state and state[oldest := next(iter(state))] < self._now - seconds:

@@ -7,7 +7,7 @@ import functools
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import cast
 
 import uvicorn
@@ -74,7 +74,10 @@ def stop_signals() -> asyncio.Queue[int]:
 
 @contextlib.asynccontextmanager
 async def hosting(
-    app: App, listener: socket.socket, settings: Settings
+    app: App,
+    listener: socket.socket,
+    settings: Settings,
+    half_full: Callable[[], bool] = lambda: False,
 ) -> AsyncIterator[Connections]:
     connections = Connections(connection_limit(settings), settings.keep_alive_timeout)
     if connections.request_limit < settings.max_num_seqs + settings.max_queued_requests:
@@ -95,7 +98,7 @@ async def hosting(
     )
     server = _Uvicorn(config)
     serving = asyncio.create_task(server.serve([listener]))
-    watching = asyncio.create_task(connections.watch())
+    watching = asyncio.create_task(connections.watch(half_full))
     try:
         yield connections
     finally:

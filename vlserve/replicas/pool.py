@@ -30,7 +30,7 @@ REPORT_SECONDS = 2.0
 # How long a request waits for any replica to take it.
 PLACEMENT_SECONDS = 60.0
 _LOST = (RayError, RayServeException, TimeoutError)
-_OF_THE_INGRESS = "vlserve:capture_"
+_OF_THE_INGRESS = ("vlserve:capture_", "http_")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import dataclass
 
 from vlserve.errors import ApiError
 from vlserve.journal.capture import Entry
@@ -9,6 +10,15 @@ from vlserve.metrics import Metrics
 from vlserve.serving.events import Delta, Started, Usage
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Progress:
+    """Of one choice: when its first and its latest token came, and how many have."""
+
+    first: float
+    latest: float
+    tokens: int = 0
 
 
 class Account:
@@ -22,14 +32,18 @@ class Account:
         self._level = logging.DEBUG if quiet else logging.INFO
         self._started: Started | None = None
         self._usage: Usage | None = None
-        self._times: dict[int, list[float]] = {}  # of each choice's first and latest token
+        self._choices: dict[int, _Progress] = {}
         self._per_prompt = 1
-        self._tokens = self._unfinished = 0
+        self._unfinished = 0
+
+    @property
+    def _tokens(self) -> int:
+        return sum(choice.tokens for choice in self._choices.values())
 
     async def started(self, event: Started, per_prompt: int) -> None:
         """Returns when the request is on disk. `per_prompt` is how many choices share a prompt."""
         self._started, self._unfinished, self._per_prompt = event, event.choices, per_prompt
-        self._times, self._tokens = {}, 0
+        self._choices = {}
         if self.entry is not None:
             await self.entry.admit(event.seed, self.files)
 
@@ -41,29 +55,33 @@ class Account:
                 self.entry.tool_call(index, call.index, call.name or "", call.arguments)
         # An engine that tells no ids sends about a token at a time, and `usage` makes up the rest.
         count = len(delta.tokens) or delta.finish is None
-        times = self._times.get(index)
-        if times is None:
+        choice = self._choices.get(index)
+        if choice is None:
             now = time.monotonic()
-            if not self._times and self._started:
+            if not self._choices and self._started:
                 metrics.prompted(self._started.prompt_tokens * self._per_prompt)
-            times = self._times[index] = [now, now]
+            choice = self._choices[index] = _Progress(now, now)
             metrics.first_token.observe(now - self.arrival)
         elif count:
             now = time.monotonic()
-            metrics.between_tokens.observe(now - times[1])
-            times[1] = now
-        self._tokens += count
+            metrics.between_tokens.observe(now - choice.latest)
+            choice.latest = now
+        choice.tokens += count
         metrics.generation_tokens += count
         if delta.finish is not None:
             self._unfinished -= 1
             reason = "stop" if delta.finish == "tool_calls" else delta.finish
-            metrics.finished(reason, delta.queued, times[0] - self.arrival, times[1] - self.arrival)
+            first, last = choice.first - self.arrival, choice.latest - self.arrival
+            metrics.finished(reason, choice.tokens, delta.queued, first, last)
 
     def usage(self, usage: Usage) -> None:
         self._usage = usage
         if self._started and not self._started.prompt_tokens:
             self._metrics.prompted(usage.prompt_tokens * self._per_prompt)
         self._metrics.generation_tokens += max(0, usage.completion_tokens - self._tokens)
+        choices = max(len(self._choices), self._per_prompt)
+        prompts = choices // self._per_prompt
+        self._metrics.used(usage.prompt_tokens, usage.cached_tokens, prompts, choices)
 
     def failed(self) -> None:
         """The backend ended the request, and not the client or a deadline."""
@@ -85,8 +103,8 @@ class Account:
         self.files = {}  # a traceback may keep this object
         # An error's message may quote the request, so it stays out of the log.
         outcome = f"{error.status} {error.code}" if error else "client left" if left else "200"
-        if told and self._times:
-            wait = min(first for first, _ in self._times.values()) - self.arrival
+        if told and self._choices:
+            wait = min(choice.first for choice in self._choices.values()) - self.arrival
             outcome += f", {told.prompt_tokens} tokens in"
             outcome += f" ({usage.cached_tokens} cached)" if usage else ""
             outcome += f", {usage.completion_tokens if usage else self._tokens} out"

@@ -43,7 +43,7 @@ class BodyReader:
         """`held` gives the bytes of the requests that have been read and are still open."""
         self._settings = settings
         self._held = held
-        self._reading = 0
+        self.reading = 0
 
     async def read(self, body: Body) -> bytes:
         limit = self._settings.max_request_bytes
@@ -55,16 +55,16 @@ class BodyReader:
         try:
             async for chunk in body:
                 size = buffer.tell() + len(chunk)
-                others = self._held() + self._reading - buffer.tell()
+                others = self._held() + self.reading - buffer.tell()
                 if size > limit:
                     raise too_large(limit)
                 if others and others + size > (most := self._settings.max_queued_bytes):
                     message = f"The queue is full: its limit is {most} bytes (--max-queued-bytes)."
                     raise ApiError(429, "overloaded", f"{message} Try again soon.")
-                self._reading += buffer.write(chunk)
+                self.reading += buffer.write(chunk)
             return buffer.getvalue()
         finally:
-            self._reading -= buffer.tell()
+            self.reading -= buffer.tell()
             buffer.close()  # or an error's traceback would keep it
 
 

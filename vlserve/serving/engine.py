@@ -51,6 +51,7 @@ class EngineBackend(Backend):
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         self._preparer.fit(self.supervisor.capacity)
+        self.metrics.sized(self.supervisor.capacity, self.settings.enable_prefix_caching)
         self.details = self.supervisor.capacity.details
 
     async def stop(self) -> None:

@@ -84,6 +84,14 @@ class Service:
         self._check_ready()
         return await self.backend.model_card()
 
+    def half_full(self) -> bool:
+        """From here on, clients that hold a share and are slow with it lose it."""
+        settings, admission = self.settings, self._admission
+        return (
+            2 * (admission.bytes + self._reader.reading) > settings.max_queued_bytes
+            or 2 * admission.live > settings.max_num_seqs + settings.max_queued_requests
+        )
+
     def check_model(self, name: object) -> None:
         served = self.settings.served_names
         if served and name and name not in served:

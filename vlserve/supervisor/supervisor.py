@@ -105,6 +105,8 @@ class Supervisor:
     def planned(self, step: Step) -> None:
         if self._recorder:
             self._recorder.planned(step)
+        if self.status == "ok":
+            self._metrics.step_tokens.observe(sum(chunk.count for chunk in step.chunks))
         self._dispatcher.planned(step, time.monotonic())
 
     def stepped(self, result: Stepped) -> None:
