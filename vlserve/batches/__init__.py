@@ -15,7 +15,7 @@ from vlserve.batches.store import Store
 from vlserve.batches.worker import Worker
 from vlserve.config import Settings
 from vlserve.errors import ApiError
-from vlserve.spec import Checkpoint
+from vlserve.served import Served
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Batches:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._settings = settings
-        self._checkpoint: Checkpoint | None = None  # set while running
+        self._checkpoint: Served | None = None  # set while running
         self._clock = clock
         self._complete = complete
         self._concurrency = concurrency
@@ -49,7 +49,7 @@ class Batches:
             batch_routes(self._opened),
         ]
 
-    async def start(self, checkpoint: Checkpoint) -> None:
+    async def start(self, checkpoint: Served) -> None:
         """Resumes unfinished batches. A folder that cannot be used fails only these routes."""
         self._checkpoint = checkpoint
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from vlserve.config import Settings
-from vlserve.spec import Checkpoint
+from vlserve.served import RemoteModel, Served
 
 SAMPLES = 64
 SAMPLE_BYTES = 1024
@@ -17,11 +17,13 @@ class Identity(Struct, frozen=True):
     fingerprint: str
 
 
-def identify(settings: Settings, checkpoint: Checkpoint) -> Identity:
+def identify(settings: Settings, checkpoint: Served) -> Identity:
     """Goes by the weights: a folder may move, and training may overwrite it in place.
 
     Fingerprints are stored, so a change here strands every unfinished batch.
     """
+    if isinstance(checkpoint, RemoteModel):
+        return Identity(checkpoint.name, hashlib.sha256(checkpoint.name.encode()).hexdigest()[:32])
     digest = hashlib.sha256()
     for path in sorted(Path(checkpoint.folder).glob("*.safetensors")):
         size = path.stat().st_size

@@ -5,8 +5,8 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 from click.core import ParameterSource
@@ -16,6 +16,7 @@ from vlserve.cli.options import SettingsCommand, settings_options
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.logs import LEVEL_VARIABLE, LEVELS, setup_logging
+from vlserve.tasks import first
 
 if TYPE_CHECKING:
     from vlserve.server import Server
@@ -23,16 +24,19 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@click.command(cls=SettingsCommand)
-@click.argument("name", metavar="[MODEL]", required=False)
-@settings_options()
-@click.option(
+log_level_option = click.option(
     "--log-level",
     type=click.Choice(LEVELS, case_sensitive=False),
     default="info",
     envvar=LEVEL_VARIABLE,
     help="The least severe entries to log. Default: info.",
 )
+
+
+@click.command(cls=SettingsCommand)
+@click.argument("name", metavar="[MODEL]", required=False)
+@settings_options()
+@log_level_option
 def serve(settings: Settings, name: str | None, log_level: str) -> None:
     """Serve a hub id or a local folder.
 
@@ -43,21 +47,28 @@ def serve(settings: Settings, name: str | None, log_level: str) -> None:
         if source is ParameterSource.COMMANDLINE and name != settings.model:
             raise UsageError(f"Give one model, not both {name} and --model {settings.model}.")
         settings = structs.replace(settings, model=name)
+    run_server(settings, log_level, f"Loading {settings.model}", _server)
+
+
+def run_server(
+    settings: Settings, log_level: str, doing: str, build: Callable[[Settings], "Server"]
+) -> NoReturn:
+    """Serves until a signal comes or the backend gives up. `doing` is what the start is."""
     os.environ[LEVEL_VARIABLE] = log_level  # for the child processes too
     setup_logging()
     import uvloop
 
-    sys.exit(uvloop.run(_serve(settings)))
+    sys.exit(uvloop.run(_serve(settings, doing, build)))
 
 
-async def _serve(settings: Settings) -> int:
+async def _serve(settings: Settings, doing: str, build: Callable[[Settings], "Server"]) -> int:
     from vlserve.http import host
 
     listener = host.listen(settings)
     host.warn_if_open(settings)
     _warn_of_lost_bundles(settings)
     url, signals = host.url_of(listener), host.stop_signals()
-    server, status = _server(settings), 0
+    server, status = build(settings), 0
 
     async def run() -> None:
         await signals.get()
@@ -66,7 +77,7 @@ async def _serve(settings: Settings) -> int:
 
     async with host.hosting(server.app, listener, settings, server.service.half_full):
         try:
-            log.info("Loading %s; probes answer on %s.", settings.model, url)
+            log.info("%s; probes answer on %s.", doing, url)
             if await _before(server.start(), signals.get()):
                 gc.freeze()  # collections would walk all that was imported, mid-stream
                 click.echo(server.ready_line(url))
@@ -100,11 +111,6 @@ def _server(settings: Settings) -> "Server":
 
 async def _before(work: Awaitable[Any], interruption: Awaitable[Any]) -> bool:
     """Whether `work` ended first. The other of the two is cancelled."""
-    tasks = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
-    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()
-    await asyncio.gather(*pending, return_exceptions=True)
-    for task in done:
-        task.result()
-    return tasks[0] in done
+    task = asyncio.ensure_future(work)
+    await first(task, interruption)
+    return not task.cancelled()

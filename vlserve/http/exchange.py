@@ -42,6 +42,23 @@ async def send_json(send: Send, status: int, content: object, headers: Mapping[s
     await send({"type": "http.response.body", "body": body})
 
 
+async def body_of(scope: Scope, receive: Receive, limit: int) -> AsyncIterator[bytes]:
+    """A client that leaves before its body is whole cancels the reader."""
+    headers = dict(scope["headers"])
+    declared = headers.get(b"content-length", b"")
+    if declared.isdigit() and float(declared) > limit:
+        raise too_large(limit)
+    if headers.get(b"content-encoding", b"identity").lower() != b"identity":
+        raise ApiError(415, "unsupported_encoding", "Send the body without compression.")
+    more = True
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise asyncio.CancelledError
+        more = message.get("more_body", False)
+        yield message.get("body", b"")
+
+
 async def exchange(
     service: Service, endpoint: str, scope: Scope, receive: Receive, send: Send
 ) -> None:
@@ -107,20 +124,10 @@ class _Exchange:
                 patience = COMMENT_SECONDS
 
     async def _body(self) -> AsyncIterator[bytes]:
-        headers = dict(self._scope["headers"])
         limit = self._service.settings.max_request_bytes
-        declared = headers.get(b"content-length", b"")
-        if declared.isdigit() and float(declared) > limit:
-            raise too_large(limit)
-        if headers.get(b"content-encoding", b"identity").lower() != b"identity":
-            raise ApiError(415, "unsupported_encoding", "Send the body without compression.")
-        while not self._read.is_set():
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise asyncio.CancelledError
-            if not message.get("more_body"):
-                self._read.set()
-            yield message.get("body", b"")
+        async for piece in body_of(self._scope, self._receive, limit):
+            yield piece
+        self._read.set()
 
     async def _write(self, events: bytes, more: bool = True) -> None:
         self._writes += 1

@@ -21,7 +21,7 @@ from vlserve.journal import bodies
 from vlserve.journal.manifest import server_manifest
 from vlserve.journal.records import Choice, Incident, Outcome, Request, ToolCall
 from vlserve.journal.segments import SegmentWriter, TooLarge
-from vlserve.spec import Checkpoint
+from vlserve.served import Served
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class CaptureWriter:
     """Does nothing unless `settings.record` names a folder. Use it on the event loop."""
 
     def __init__(
-        self, settings: Settings, checkpoint: Checkpoint, registry: CollectorRegistry | None = None
+        self, settings: Settings, checkpoint: Served, registry: CollectorRegistry | None = None
     ) -> None:
         self._settings = settings
         self._checkpoint = checkpoint

@@ -14,7 +14,7 @@ import vlserve
 from vlserve.config import GIB, Settings
 from vlserve.journal.records import VERSION, Manifest
 from vlserve.resources import usable_cores
-from vlserve.spec import Checkpoint
+from vlserve.served import RemoteModel, Served
 
 PACKAGES = ("torch", "triton", "flashinfer-python", "transformers", "tokenizers", "pillow")
 
@@ -27,7 +27,11 @@ def tool_manifest(source: str, model: str | None = None) -> Manifest:
     )
 
 
-def server_manifest(settings: Settings, checkpoint: Checkpoint, engine: dict[str, str]) -> Manifest:
+def server_manifest(settings: Settings, checkpoint: Served, engine: dict[str, str]) -> Manifest:
+    if isinstance(checkpoint, RemoteModel):  # this machine and its packages say nothing of it
+        manifest = tool_manifest("gateway", checkpoint.name)
+        kept = {"watchdog_timeout": settings.watchdog_timeout}
+        return msgspec.structs.replace(manifest, settings=kept, engine=engine)
     # A folder is named in full, so that a replay finds it from any working directory.
     local = Path(checkpoint.name).expanduser()
     return Manifest(

@@ -15,8 +15,9 @@ from ray.serve.handle import DeploymentHandle
 
 from vlserve.config import Settings
 from vlserve.errors import ApiError
-from vlserve.replicas.affinity import Homes, avoid, conversation_key, prefer
+from vlserve.replicas.affinity import avoid, prefer
 from vlserve.replicas.replica import Parcel, Report
+from vlserve.serving.affinity import Homes, conversation_key
 from vlserve.serving.backend import Backend
 from vlserve.serving.events import Delta, Emit, Started
 from vlserve.serving.request import Json, Request

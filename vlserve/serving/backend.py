@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from vlserve.config import Settings
 from vlserve.messages import Load
 from vlserve.metrics import Metrics
+from vlserve.served import Served
 from vlserve.serving.events import Emit
 from vlserve.serving.request import Json, Request
-from vlserve.spec import Checkpoint
 from vlserve.supervisor.admission import Admission
 
 
@@ -24,7 +24,7 @@ class Backend(ABC):
         self.details: dict[str, str] = {}  # once started: the device, number format and the like
 
     @abstractmethod
-    async def find_model(self) -> Checkpoint:
+    async def find_model(self) -> Served:
         """Comes before `start`. Either may raise `UsageError`."""
 
     @abstractmethod

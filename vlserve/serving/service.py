@@ -8,13 +8,13 @@ from typing import TypeVar
 
 from vlserve.errors import ApiError
 from vlserve.journal.capture import CaptureWriter
+from vlserve.served import Served
 from vlserve.serving.account import Account
 from vlserve.serving.backend import Backend
 from vlserve.serving.body import Body, BodyReader, parse
 from vlserve.serving.events import Delta, Emit, Event, Started
 from vlserve.serving.request import Json, Request
 from vlserve.serving.translator import Translator, Translators
-from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ Write = Callable[[bytes], Awaitable[None]]  # takes whole server-sent events
 class Service:
     """Usable at once: until `start` returns, `health` says so and requests get 503."""
 
-    checkpoint: Checkpoint  # once started
+    checkpoint: Served  # once started
 
     def __init__(self, backend: Backend, translators: Translators | None = None) -> None:
         self.backend = backend
@@ -165,6 +165,19 @@ class Service:
                 return None if translator.streams else await translator.whole()
 
         return await self._accounted(account, work(), recorded=not translator.counts)
+
+    async def pass_on(
+        self, path: str, body: Body, request_id: str, work: Callable[[bytes], Awaitable[None]]
+    ) -> None:
+        """For a route that only the backend knows: `work` runs under the limits of any other."""
+
+        async def admitted() -> None:
+            data = await self._reader.read(body)
+            with self._place(len(data), background=False):
+                await work(data)
+
+        account = Account(self.backend.metrics, request_id, path, quiet=True)
+        await self._accounted(account, admitted(), recorded=False)
 
     async def _generate(self, account: Account, request: Request, emit: Emit) -> None:
         request.arrival, account.files = account.arrival, request.files

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from vlserve.config import Settings
 from vlserve.errors import ApiError, invalid
-from vlserve.supervisor.generation import Generation
+from vlserve.supervisor.blame import Suspect
 from vlserve.types import Prompt
 
 QUARANTINE_SECONDS = 600.0
@@ -91,15 +91,15 @@ class Quarantine:
     def __init__(self) -> None:
         self._entries: dict[bytes, tuple[float, str]] = {}
 
-    def add(self, generation: Generation, message: str) -> None:
-        self._entries[generation.fingerprint()] = (time.monotonic() + QUARANTINE_SECONDS, message)
+    def add(self, suspect: Suspect, message: str) -> None:
+        self._entries[suspect.fingerprint()] = (time.monotonic() + QUARANTINE_SECONDS, message)
 
-    def refusal(self, generation: Generation) -> ApiError | None:
+    def refusal(self, suspect: Suspect) -> ApiError | None:
         if not self._entries:
             return None
         now = time.monotonic()
         self._entries = {key: entry for key, entry in self._entries.items() if entry[0] > now}
-        if (entry := self._entries.get(generation.fingerprint())) is None:
+        if (entry := self._entries.get(suspect.fingerprint())) is None:
             return None
         until, message = entry
         return ApiError(

@@ -6,15 +6,24 @@ accused. That takes two restarts however many shared the step.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 # Restarts that no request explains: more than this many in the window, and the server gives up.
 MAX_RESTARTS = 12
 RESTART_WINDOW = 300.0
 # Faults alone, wherever they struck, after which a sequence is accused even so.
 MAX_LONE_FAULTS = 4
+MAX_CHARGES = 1024
 
 Site = tuple[int, int]  # the tokens [start, stop) that a sequence was working on
 Charge = tuple[Site, str]  # where a fault struck, and its cause
+
+
+class Suspect(Protocol):
+    seq: int
+
+    def fingerprint(self) -> bytes:
+        """Equal for a request that is sent again."""
 
 
 @dataclass
@@ -38,6 +47,9 @@ class Blame:
     def __init__(self) -> None:
         self._records: dict[int, _Record] = {}
         self._cases: list[_Case] = []
+        # By fingerprint, for suspects that ended uncleared: a client that gives up on a hang and
+        # tries again must not start with a clean record each time.
+        self._charges: dict[bytes, Charge] = {}
 
     def fault(
         self, now: float, sites: dict[int, Site], cause: str, *, outside: bool, in_step: bool
@@ -95,6 +107,18 @@ class Blame:
     def reopen(self, seq: int, charge: Charge) -> None:
         """Put a sequence on the probation that `forget` cut short."""
         self._records[seq] = _Record(*charge)
+
+    def adjourn(self, suspect: Suspect) -> None:
+        """`forget` it, but for the day that it is sent again."""
+        if charge := self.forget(suspect.seq):
+            self._charges[suspect.fingerprint()] = charge
+            if len(self._charges) > MAX_CHARGES:
+                del self._charges[next(iter(self._charges))]
+
+    def recall(self, suspect: Suspect) -> None:
+        """`reopen` its probation, if one like it was adjourned."""
+        if self._charges and (charge := self._charges.pop(suspect.fingerprint(), None)):
+            self.reopen(suspect.seq, charge)
 
     def on_probation(self, seq: int) -> bool:
         return seq in self._records and self._records[seq].site is not None

@@ -19,11 +19,9 @@ from vlserve.messages import (
     Submit,
     ToEngine,
 )
-from vlserve.supervisor.blame import Blame, Charge, Site
+from vlserve.supervisor.blame import Blame, Site
 from vlserve.supervisor.generation import Generation
 from vlserve.supervisor.watchdog import Watchdog
-
-MAX_CHARGES = 1024
 
 
 class Observer(Protocol):
@@ -53,9 +51,6 @@ class Dispatcher:
         self._unread: list[int] = []  # sent, with no sign yet that the engine has taken them in
         self._steps: deque[Step] = deque()  # in flight
         self._left: dict[int, Generation] = {}  # withdrawn, but in one of those steps
-        # By fingerprint, for suspects that ended uncleared: a client that gives up on a hang and
-        # tries again must not start with a clean record each time.
-        self._charges: dict[bytes, Charge] = {}
         # A fault outside any step points at no one. Suspects then enter one at a time, each when
         # the one before has been cleared, so that the next fault points at the newest.
         self._one_by_one = False
@@ -69,7 +64,7 @@ class Dispatcher:
 
     def add(self, generation: Generation, *, canary: bool = False) -> None:
         self.open[generation.seq] = generation
-        self._reopen(generation)
+        self.blame.recall(generation)
         if canary or (self._resumed and not self._one_by_one):
             self._submit(generation)
         else:
@@ -94,7 +89,7 @@ class Dispatcher:
         if any(seq in step.seqs for step in self._steps):
             self._left[seq] = generation
         self.watchdog.forget(seq)
-        self._adjourn(generation)
+        self.blame.adjourn(generation)
         if self._one_by_one:
             self._feed()
 
@@ -156,10 +151,10 @@ class Dispatcher:
         in_step = bool(steps or fault.seqs)
         left = [self._left[seq] for seq in sites if seq in self._left]
         for generation in left:
-            self._reopen(generation)
+            self.blame.recall(generation)
         accused = self.blame.fault(now, sites, cause, outside=outside, in_step=in_step)
         for generation in left:
-            self._adjourn(generation)
+            self.blame.adjourn(generation)
         for seq in sites.keys() - known.keys():
             self.blame.forget(seq)
         fault = structs.replace(
@@ -174,16 +169,6 @@ class Dispatcher:
         self._left.clear()
         suspects = [known[seq] for seq in fault.seqs if seq in known]
         return Verdict(fault, suspects, None if accused is None else known.get(accused))
-
-    def _adjourn(self, generation: Generation) -> None:
-        if charge := self.blame.forget(generation.seq):
-            self._charges[generation.fingerprint()] = charge
-            if len(self._charges) > MAX_CHARGES:
-                del self._charges[next(iter(self._charges))]
-
-    def _reopen(self, generation: Generation) -> None:
-        if self._charges and (charge := self._charges.pop(generation.fingerprint(), None)):
-            self.blame.reopen(generation.seq, charge)
 
     def _feed(self) -> None:
         """Submit what the engine does not have yet, as far as the current trial allows."""
