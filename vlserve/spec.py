@@ -1,18 +1,18 @@
 """A checkpoint's architecture in one normal form, whichever way its config was written."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-Family = Literal["llama", "qwen2", "qwen3", "idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]  # the bound keeps out NaN and infinity
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"]
 
 
 class Llama3Scaling(Struct, frozen=True, kw_only=True):
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_positions: int
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Positive
 
 
 class RecurrentSpec(Struct, frozen=True, kw_only=True):
@@ -80,12 +80,10 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     image_mean: tuple[float, float, float]
     image_std: tuple[float, float, float]
     temporal_patch_size: int = 1
-    tile_size: int | None = None  # Idefics3: every input is a square of this side
+    tile_size: int | None = None  # every input is a square of this side
     rope_theta: float = 10000.0
-    window_size: int | None = None  # Qwen2.5-VL, in pixels
-    full_attention_layers: tuple[int, ...] = ()
-    tokens_per_second: float | None = None  # Qwen2.5-VL's time axis
-    deepstack_layers: tuple[int, ...] = ()  # Qwen3-VL
+    full_attention_layers: tuple[int, ...] = ()  # if the others attend within windows
+    deepstack_layers: tuple[int, ...] = ()  # their outputs are added to the decoder's first layers
     position_embeddings: int | None = None
 
 
@@ -95,7 +93,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     name: str  # the hub id or folder, as given
     revision: str | None  # the commit, for a hub model
     folder: str
-    family: Family
+    family: str  # the model type
+    config: dict[str, Any]  # config.json with transformers' defaults, for a family's own settings
     dtype: str  # of the stored weights
     text: TextSpec
     vision: VisionSpec | None

@@ -5,10 +5,10 @@ import pytest
 import transformers
 
 from tests.support.checkpoints import FAMILIES, tiny
-from tests.support.engines import edited, tiny_checkpoint
+from tests.support.engines import edited, tiny_checkpoint, tiny_config
 from tests.support.published import PUBLISHED, published
 from vlserve.checkpoint import describe, load_checkpoint
-from vlserve.checkpoint.towers import ACTIVATIONS
+from vlserve.checkpoint.specs import ACTIVATIONS
 from vlserve.errors import UsageError
 
 # Each of our fields, and the names that transformers' classes give it, in order of preference.
@@ -32,9 +32,7 @@ VISION = {
     "merge_size": "spatial_merge_size",
     "temporal_patch_size": "temporal_patch_size",
     "tile_size": "image_size",
-    "window_size": "window_size",
     "full_attention_layers": "fullatt_block_indexes",
-    "tokens_per_second": "tokens_per_second",
     "deepstack_layers": "deepstack_visual_indexes",
     "position_embeddings": "num_position_embeddings",
 }
@@ -79,7 +77,9 @@ def test_published_configs_are_read_as_transformers_reads_them(name, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_a_config_leaves_out_is_transformers_default(family, tmp_path):
     config = {"model_type": family}
-    if family == "idefics3":  # the default tile does not divide by the default factor
+    if "scale_factor" in tiny_config(
+        family
+    ):  # the default tile does not divide by the default factor
         config |= {"scale_factor": 1, "text_config": {"model_type": "llama", "hidden_size": 128}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_read_as_transformers_does(tmp_path, tmp_path / "saved")
@@ -91,8 +91,8 @@ def test_what_a_config_leaves_out_is_transformers_default(family, tmp_path):
         ({"model_type": "mistral"}, "supported: LlamaForCausalLM, Qwen2ForCausalLM"),
         ({"architectures": ["Qwen2ForTokenClassification"]}, "TokenClassification (model type"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq); supported: float32"),
-        ({"rope_scaling": {"type": "yarn"}}, "yarn rope scaling is not supported; supported:"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "missing required field `factor`"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn rope scaling is not supported;"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "'factor'"),
         ({"use_sliding_window": True, "max_window_layers": 1}, "sliding-window attention"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding-window attention"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported"),
@@ -101,7 +101,7 @@ def test_what_a_config_leaves_out_is_transformers_default(family, tmp_path):
         ({"num_hidden_layers": 0}, ">= 1 - at `$.num_hidden_layers`"),
         ({"rope_theta": float("inf")}, "at `$.rope_theta`"),
         ({"rms_norm_eps": float("nan")}, "at `$.rms_norm_eps`"),
-        ({"hidden_size": "wide"}, "at `$.hidden_size`"),
+        ({"hidden_size": "wide"}, "field 'hidden_size'"),
         ({"model_type": None}, "missing required field `model_type`"),
     ],
     ids=str,

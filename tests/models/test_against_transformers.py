@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
 
-from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny
+from tests.support.checkpoints import FAMILIES, TINY, VISION_FAMILIES, tiny
 from tests.support.engines import load, mixed_requests, tiny_checkpoint
 from tests.support.scenarios import SCENARIOS, batched
 from vlserve.checkpoint import load_checkpoint
@@ -17,7 +16,6 @@ from vlserve.engine import sequence
 from vlserve.multimodal.positions import positions
 
 TOLERANCE = 1e-3
-QWEN_VISION = [family for family in VISION_FAMILIES if family != "idefics3"]
 
 
 @functools.cache
@@ -34,47 +32,6 @@ def oracle(family):
     return model
 
 
-def frames_of(pixels):
-    shape = (pixels.frames, pixels.height, pixels.width, 3)
-    return [Image.fromarray(frame) for frame in np.frombuffer(pixels.data, np.uint8).reshape(shape)]
-
-
-def idefics_inputs(prompt):
-    processor = transformers.Idefics3ImageProcessorPil.from_pretrained(tiny("idefics3"))
-    tiles = [frames_of(prompt.pixels[span.digest])[0] for span in prompt.spans]
-    return processor([tiles], do_resize=False, do_image_splitting=False, return_tensors="pt")
-
-
-def qwen_inputs(family, prompt, length):
-    """The video processor needs torchvision, so frames pass through the one for images."""
-    processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(tiny(family))
-    kinds = torch.zeros(1, length, dtype=torch.long)
-    patches, grids, seconds = {1: [], 2: []}, {1: [], 2: []}, []
-    for span in prompt.spans:
-        frames = frames_of(prompt.pixels[span.digest])
-        done = processor(frames, do_resize=False, return_tensors="pt")
-        values, (_, rows, columns) = done.pixel_values, done.image_grid_thw[0].tolist()
-        kind = 1 if len(frames) == 1 else 2
-        kinds[0, span.offset : span.end] = kind
-        if kind == 2:  # a patch holds two frames, where an image's holds one frame twice
-            pairs = values.view(span.grid.t, 2, rows * columns, 3, 2, -1)[..., 0, :]
-            values = pairs.permute(0, 2, 3, 1, 4).reshape(-1, values.shape[1])
-            seconds.append(span.time_step / 2)
-        patches[kind].append(values)
-        grids[kind].append([span.grid.t, rows, columns])
-    inputs = {"mm_token_type_ids": kinds}
-    if grids[1]:
-        inputs |= {"pixel_values": torch.cat(patches[1]), "image_grid_thw": torch.tensor(grids[1])}
-    if grids[2]:
-        if family == "qwen3_vl":  # one video, which the model splits into pairs again
-            grids[2] = [[len(grids[2]), *grids[2][0][1:]]]
-        inputs["pixel_values_videos"] = torch.cat(patches[2])
-        inputs["video_grid_thw"] = torch.tensor(grids[2])
-        if family == "qwen2_5_vl":
-            inputs["second_per_grid_ts"] = torch.tensor(seconds)
-    return inputs
-
-
 EXPECTED = {}
 
 
@@ -82,10 +39,8 @@ def expected_logprobs(family, prompt, output):
     tokens = (*prompt.token_ids, *output[:-1])
     if (family, tokens) not in EXPECTED:
         inputs = {}
-        if prompt.spans and family == "idefics3":
-            inputs = idefics_inputs(prompt)
-        elif prompt.spans:
-            inputs = qwen_inputs(family, prompt, len(tokens))
+        if prompt.spans:
+            inputs = TINY[family].oracle_inputs(tiny(family), prompt, len(tokens))
         with torch.inference_mode():
             logits = oracle(family)(input_ids=torch.tensor([tokens]), **inputs).logits[0]
         EXPECTED[family, tokens] = logits[-len(output) :].log_softmax(1).numpy()
@@ -114,7 +69,7 @@ def test_logprobs_match(family, backend, scenario):
     assert largest_error(family, requests, scenario(runner(family, backend), requests)) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", QWEN_VISION)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if TINY[family].mrope])
 def test_the_comparison_fails_when_height_and_width_are_swapped(family, monkeypatch):
     monkeypatch.setattr(sequence, "positions", lambda prompt: positions(prompt)[[0, 2, 1]])
     for request in mixed_requests(family)[2:]:

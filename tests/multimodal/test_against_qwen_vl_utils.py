@@ -12,11 +12,10 @@ from PIL import Image
 
 from tests.support.checkpoints import tiny
 from tests.support.media import ROOM, building, image_part, noise, turn
-from vlserve.checkpoint import load_checkpoint
+from vlserve.checkpoint import load_checkpoint, registry
 from vlserve.multimodal.jobs import Header
 from vlserve.multimodal.layout import Budget
 from vlserve.multimodal.options import Options
-from vlserve.multimodal.qwen import QwenGeometry
 
 BUDGET = Budget(10**6, 115_200)  # the package's default: nine tenths of 128,000 tokens
 
@@ -37,7 +36,7 @@ def oracle():
 
 
 def geometry(family):
-    return QwenGeometry(load_checkpoint(str(tiny(family))), {})
+    return registry.family(family).geometry(load_checkpoint(str(tiny(family))), {})
 
 
 @pytest.mark.parametrize(("family", "patch"), [("qwen2_5_vl", 14), ("qwen3_vl", 16)])

@@ -18,11 +18,11 @@ from tests.support.media import (
     video_part,
 )
 from vlserve.errors import ApiError
+from vlserve.models.qwen2_vl.geometry import sample_frames
 from vlserve.multimodal import limits
 from vlserve.multimodal import video as decoder
 from vlserve.multimodal.jobs import BadMedia, Header
 from vlserve.multimodal.options import Options
-from vlserve.multimodal.qwen import sample_frames
 from vlserve.types import Grid
 
 # A frame's brightness tells its index.

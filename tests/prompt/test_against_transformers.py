@@ -13,16 +13,16 @@ import transformers
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from tests.support import engines
-from tests.support.checkpoints import VISION_FAMILIES, tiny
+from tests.support.checkpoints import TINY, VISION_FAMILIES, tiny
 from tests.support.media import ROOM, building, image_part, make_builder, noise, turn, video_part
 from tests.support.server import ROOT, SMOLLM, SMOLVLM
 from vlserve.checkpoint import describe, load_checkpoint
 from vlserve.config import Settings
+from vlserve.models.qwen2_vl.geometry import QwenGeometry
 from vlserve.multimodal.jobs import Header
 from vlserve.multimodal.layout import Budget
 from vlserve.multimodal.options import Options
 from vlserve.multimodal.positions import positions
-from vlserve.multimodal.qwen import QwenGeometry
 from vlserve.prompt.builder import PromptBuilder
 from vlserve.prompt.template import find_templates
 from vlserve.prompt.tokenizer import Tokenizer
@@ -109,7 +109,7 @@ def test_qwens_count_is_the_same_for_any_size_and_limits():
             assert (grid.h * 28, grid.w * 28) == expected or math.prod(expected) > cap * 28 * 28
 
 
-@pytest.mark.parametrize("family", VISION_FAMILIES[1:])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
 async def test_qwen_gets_the_same_ids_pixels_and_positions(family):
     folder, rng = tiny(family), random.Random(family)
     processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
@@ -157,7 +157,7 @@ async def test_a_spans_length_is_the_encoders_output_for_any_size_and_limits(fam
         for seed, size in enumerate(SHAPES + [any_size(rng, 500) for _ in range(8)]):
             least, most = sorted(any_size(rng, 60_000))
             part = image_part(noise(*size, seed), min_pixels=least, max_pixels=most)
-            if family != "idefics3" and seed % 4 == 3:
+            if "video" in TINY[family].takes and seed % 4 == 3:
                 part = video_part([part["image_url"]["url"]] * 3, max_pixels=most)
             prompt = (await builder.chat([turn("user", part)], **ROOM)).prompt
             lengths.clear()

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tests.support.checkpoints import HIDDEN, tiny
+from tests.support.checkpoints import HIDDEN, TINY, tiny
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
 from vlserve.engine.core import Engine
 from vlserve.engine.runner import model_runner as runner
 from vlserve.messages import Step, Stepped, Submit
-from vlserve.types import Grid, ImageSpan, Pixels, Prompt, SamplingParams
+from vlserve.types import ImageSpan, Pixels, Prompt, SamplingParams
 
 PLAIN_TOKENS = 340  # in every tiny tokenizer, the ids below this are ordinary text
 
@@ -100,23 +100,18 @@ class PromptMaker:
         return self
 
     def image(self, height, width):
-        """The sides are in tokens. Idefics3 gets two tiles instead."""
-        if self.family == "idefics3":
-            return self._span(Grid(1, 4, 4), 1).text(1)._span(Grid(1, 4, 4), 1)
-        return self._span(Grid(1, height, width), 1)
+        """The sides are in tokens."""
+        TINY[self.family].add_image(self, height, width)
+        return self
 
     def video(self, pairs, height, width):
-        if self.family == "qwen3_vl":
-            for _ in range(pairs):
-                self.text(3)._span(Grid(1, height, width), 2)
-            return self
-        time_step = 2.5 if self.family == "qwen2_5_vl" else 1.0
-        return self._span(Grid(pairs, height, width), 2 * pairs, time_step)
+        TINY[self.family].add_video(self, pairs, height, width)
+        return self
 
     def prompt(self):
         return Prompt(tuple(self.tokens), tuple(self.spans), dict(self.pixels))
 
-    def _span(self, grid, frames, time_step=1.0):
+    def span(self, grid, frames, time_step=1.0):
         vision, config = tiny_checkpoint(self.family).vision, tiny_config(self.family)
         height, width = (side * vision.patch_size * vision.merge_size for side in (grid.h, grid.w))
         data = self.random.bytes(frames * height * width * 3)
@@ -137,7 +132,7 @@ def mixed_requests(family, **sampling):
         # 5 x 7 tokens is larger than Qwen2.5-VL's window, and not a multiple of it.
         prompts.append(PromptMaker(family, 2).text(5).image(5, 7).text(6))
         prompts.append(PromptMaker(family, 3).text(3).image(2, 5).text(4).image(6, 3).text(2))
-        if family != "idefics3":
+        if "video" in TINY[family].takes:
             prompts.append(
                 PromptMaker(family, 4).text(2).video(4, 2, 5).text(3).image(1, 2).text(9)
             )

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from vlserve.checkpoint import hub
-from vlserve.checkpoint.architecture import read_architecture
+from vlserve.checkpoint.defaults import with_defaults
 from vlserve.checkpoint.files import read_json, weight_names
 from vlserve.checkpoint.generation import sampling_defaults, stop_token_ids
+from vlserve.checkpoint.registry import family, supported_type
 from vlserve.errors import UsageError
 from vlserve.spec import Checkpoint
 
@@ -18,7 +19,7 @@ def load_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
             checkpoint = describe(model, folder)
         else:
             folder = hub.fetch_config(model, revision)
-            read_architecture(folder)
+            supported_type(read_json(folder / "config.json"))
             hub.fetch_small_files(model, folder)
             checkpoint = describe(model, folder, commit=folder.name)
             if weights:
@@ -32,17 +33,23 @@ def load_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
 
 def describe(name: str, folder: Path, commit: str | None = None) -> Checkpoint:
     """Reads the folder's JSON files, and none of its weights."""
-    architecture = read_architecture(folder)
+    if not (folder / "config.json").is_file():
+        raise UsageError("the folder has no config.json")
+    stated = read_json(folder / "config.json")
+    model_type = supported_type(stated)
+    readers, config = family(model_type), with_defaults(stated)
+    text = readers.text(config)
     generation = read_json(folder / "generation_config.json")
     return Checkpoint(
         name=name,
         revision=commit,
         folder=str(folder),
-        family=architecture.family,
-        dtype=architecture.dtype,
-        text=architecture.text,
-        vision=architecture.vision,
-        stop_token_ids=stop_token_ids(folder, generation, architecture.text.vocab_size),
+        family=model_type,
+        config=config,
+        dtype=config["dtype"] or (config.get("text_config") or config).get("dtype") or "float32",
+        text=text,
+        vision=readers.vision(config, folder) if readers.vision else None,
+        stop_token_ids=stop_token_ids(folder, generation, text.vocab_size),
         sampling_defaults=sampling_defaults(generation),
     )
 

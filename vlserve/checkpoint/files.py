@@ -10,10 +10,10 @@ from vlserve.errors import UsageError
 from vlserve.text import read_text
 
 T = TypeVar("T")
+Config = dict[str, Any]
 Size = Annotated[int, msgspec.Meta(ge=1)]
 # The bounds keep out NaN and infinity.
 Finite = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
-Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -23,7 +23,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Config:
     """Empty for a file that does not exist."""
     try:
         value = json.loads(read_text(path))  # which, unlike msgspec, takes `Infinity`
@@ -34,6 +34,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UsageError(f"{path.name} does not hold a JSON object")
     return value
+
+
+def image_processor(folder: Path) -> Config:
+    """transformers saves it inside the processor's config; published folders keep it apart."""
+    nested = read_json(folder / "processor_config.json").get("image_processor")
+    return nested or read_json(folder / "preprocessor_config.json")
 
 
 def typed(value: Any, kind: type[T], where: str) -> T:

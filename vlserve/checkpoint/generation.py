@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
-from vlserve.checkpoint.files import Positive, read_json, typed
+from vlserve.checkpoint.files import read_json, typed
 from vlserve.checkpoint.special_tokens import read_special_tokens
+from vlserve.spec import Positive
 
 
 class _Stops(Struct):

@@ -50,7 +50,7 @@ def _frequencies(theta: float, size: int) -> Tensor:
 
 def _stretch(frequencies: Tensor, scaling: Llama3Scaling) -> Tensor:
     """Slow frequencies are divided by the factor, fast ones kept, and those between blended."""
-    turns = scaling.original_max_positions * frequencies / (2 * math.pi)
+    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
     low, high = scaling.low_freq_factor, scaling.high_freq_factor
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     return (1 - kept) * frequencies / scaling.factor + kept * frequencies

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlserve.kernels.interface import Linear, Rotation
-from vlserve.kernels.reference import Kernels
-from vlserve.layers.attention import Runs, as_dense
+from vlserve.kernels.interface import Heads, Linear, Norm, Rotation
+from vlserve.layers.attention import Runs, VisionAttention, as_dense
 from vlserve.layers.layer import Layer, run_layers
-from vlserve.spec import VisionSpec
+from vlserve.layers.weights import Weights
+from vlserve.spec import Checkpoint
 from vlserve.types import Grid, Pixels
 
 
@@ -36,13 +36,43 @@ class Tower(ABC):
 
     patch_embedding: Linear
     layers: list[Layer[Runs]]
+    # What a layer's parts are called in the checkpoint.
+    norm_names: tuple[str, ...]
+    attention_names: tuple[str, ...]  # the queries, keys and values, as one or three; the output
+    mlp_names: tuple[str, ...]  # any gate; up; down
+    layer_norm = True  # or RMSNorm
 
-    def __init__(self, spec: VisionSpec, kernels: Kernels) -> None:
-        self.spec = spec
-        self.kernels = kernels
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        assert checkpoint.vision is not None
+        self.spec = spec = checkpoint.vision
+        self.kernels = kernels = weights.kernels
+        self.outputs = checkpoint.text.hidden_size
         mean, std = (torch.tensor(x)[:, None] for x in (spec.image_mean, spec.image_std))
         self._scale = (1 / (255 * std)).to(kernels.device)
         self._shift = (-mean / std).to(kernels.device)
+
+    def load_layers(self, weights: Weights, root: str) -> list[Layer[Runs]]:
+        spec, width, layers = self.spec, self.spec.hidden_size, []
+        for name in (f"{root}.{index}" for index in range(spec.layers)):
+            *qkv, out = (f"{name}.{part}" for part in self.attention_names)
+            attention = VisionAttention(
+                self.kernels,
+                weights.linear(dict.fromkeys(qkv, 3 * width // len(qkv)), width, bias=True),
+                self.load_heads(weights, name),
+                weights.linear({out: width}, width, bias=True),
+            )
+            names = [f"{name}.{part}" for part in self.mlp_names]
+            sizes = (width, spec.intermediate_size, width)
+            mlp = weights.mlp(names, sizes, spec.activation, bias=True)
+            first, second = (self.load_norm(weights, f"{name}.{n}", width) for n in self.norm_names)
+            layers.append(Layer(first, attention, second, mlp))
+        return layers
+
+    def load_heads(self, weights: Weights, layer: str) -> Heads:
+        return Heads(self.spec.heads, self.spec.heads, self.spec.hidden_size // self.spec.heads)
+
+    def load_norm(self, weights: Weights, name: str, size: int) -> Norm:
+        return weights.norm(name, size, self.spec.norm_eps, bias=self.layer_norm)
 
     def begin(self, pixels: Pixels, grid: Grid) -> Encoding:
         hidden = self.kernels.linear(self._patches(pixels, grid), self.patch_embedding)

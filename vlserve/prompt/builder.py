@@ -13,32 +13,24 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vlserve.checkpoint.files import read_json
+from vlserve.checkpoint.files import image_processor
+from vlserve.checkpoint.registry import family
 from vlserve.config import Settings
 from vlserve.errors import ApiError, UsageError, invalid
 from vlserve.multimodal import limits
 from vlserve.multimodal.allowance import Allowance
-from vlserve.multimodal.idefics3 import Idefics3Geometry
 from vlserve.multimodal.jobs import Header
-from vlserve.multimodal.layout import Budget, Geometry, Layout
+from vlserve.multimodal.layout import Budget, Layout
 from vlserve.multimodal.loader import File, Loader, Spans, blame, each
 from vlserve.multimodal.options import parse_options
-from vlserve.multimodal.qwen import QwenGeometry
 from vlserve.prompt.chat import ChatRenderer
 from vlserve.prompt.conversation import Attachment, Kind, attachments, parse_messages
 from vlserve.prompt.length import encode_within, measure, refuse_long, too_long
 from vlserve.prompt.structure import task_tokens
 from vlserve.prompt.template import find_templates
 from vlserve.prompt.tokenizer import SLOT_ID, Tokenizer, well_formed
-from vlserve.spec import Checkpoint, Family
+from vlserve.spec import Checkpoint
 from vlserve.types import Grid, ImageSpan, Prompt
-
-GEOMETRIES: dict[Family, Callable[[Checkpoint, dict[str, Any]], Geometry]] = {
-    "idefics3": Idefics3Geometry,
-    "qwen2_vl": QwenGeometry,
-    "qwen2_5_vl": QwenGeometry,
-    "qwen3_vl": QwenGeometry,
-}
 
 _SHORT = 2000  # characters of text that are quicker to handle here than in a thread
 _VIDEO_CONTEXT = 128_000  # qwen-vl-utils gives video nine tenths of at most this
@@ -79,8 +71,8 @@ class PromptBuilder:
         self._geometry = None
         self._placeholders: dict[Kind, str] = {}
         self._fillers: dict[Kind, int] = {}
-        if checkpoint.vision is not None:
-            geometry = GEOMETRIES[checkpoint.family](checkpoint, _processor_config(folder))
+        if make_geometry := family(checkpoint.family).geometry:
+            geometry = make_geometry(checkpoint, image_processor(folder))
             self._geometry, self._placeholders = geometry, geometry.placeholders
             self._fillers = {kind: self._id(token) for kind, token in geometry.fillers.items()}
         self._renderers = {
@@ -289,12 +281,6 @@ def _media(item: Attachment, data: bytes, header: Header, layout: Layout) -> Med
         rows=layout.rows,
         cols=layout.cols,
     )
-
-
-def _processor_config(folder: Path) -> dict[str, Any]:
-    """transformers now saves it inside the processor's config; published folders keep it apart."""
-    nested = read_json(folder / "processor_config.json").get("image_processor")
-    return nested or read_json(folder / "preprocessor_config.json")
 
 
 def _per_prompt(given: dict[str, int]) -> dict[str, int]:

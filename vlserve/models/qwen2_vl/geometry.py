@@ -32,10 +32,9 @@ class QwenGeometry:
     def __init__(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
         vision = checkpoint.vision
         assert vision is not None
+        self.checkpoint = checkpoint
         self._unit = vision.patch_size * vision.merge_size  # a token's side, in pixels
-        self._group = vision.temporal_patch_size  # frames that share their tokens
-        self._tokens_per_second = vision.tokens_per_second
-        self._timestamps = checkpoint.family == "qwen3_vl"
+        self.group = vision.temporal_patch_size  # frames that share their tokens
         self._resample: int = config.get("resample", _BICUBIC)
         size = config.get("size") or {}
         least = config.get("min_pixels") or size.get("min_pixels") or size.get("shortest_edge")
@@ -61,8 +60,8 @@ class QwenGeometry:
         )
 
     def video(self, header: Header, options: Options, budget: Budget) -> Layout:
-        unit, group = self._unit, self._group
-        room = budget.video if self._timestamps else min(budget.video, budget.span)
+        unit, group = self._unit, self.group
+        room = self.video_tokens(budget)
         shape = header.width, header.height
         padded = _padded(shape)
         if header.fps:
@@ -89,20 +88,21 @@ class QwenGeometry:
         cap = min(budget.span, room // groups)
         target = _fit(padded, unit, min(least, most), most, cap, floor=True)
 
-        text, spans, step = _START + SLOT + _END, 1, 1.0
-        if self._timestamps:
-            middles = [(times[i] + times[i + group - 1]) / 2 for i in range(0, len(times), group)]
-            text, spans = "".join(f"<{time:.1f} seconds>{text}" for time in middles), groups
-        elif self._tokens_per_second:
-            step = self._tokens_per_second * group / rate
-        return Layout(
-            text=text,
-            spans=spans,
-            grid=Grid(groups // spans, target[1] // unit, target[0] // unit),
+        layout = Layout(
+            text=_START + SLOT + _END,
+            spans=1,
+            grid=Grid(groups, target[1] // unit, target[0] // unit),
             recipe=self._recipe(shape, target),
             frames=tuple(frames),
-            time_step=step,
         )
+        return self.timed(layout, times, rate)
+
+    def video_tokens(self, budget: Budget) -> int:
+        return min(budget.video, budget.span)
+
+    def timed(self, layout: Layout, times: list[float], rate: float) -> Layout:
+        """How the model learns of the frames' times, in seconds, or of their rate."""
+        return layout
 
     def _recipe(self, shape: Shape, target: Shape) -> Recipe:
         padded = _padded(shape)

@@ -5,19 +5,21 @@ import math
 import torch.nn.functional as F
 
 from vlserve.layers.weights import Weights
-from vlserve.models.qwen2_vl import Qwen2Tower
+from vlserve.models.qwen2_vl.model import Qwen2Tower
 from vlserve.models.tower import Encoding
-from vlserve.spec import VisionSpec
+from vlserve.models.transformer import Transformer
+from vlserve.spec import Checkpoint
 from vlserve.types import Grid, Pixels
 
 
 class Qwen3Tower(Qwen2Tower):
     patch_bias = True
-    mlp_names = ("linear_fc1", "linear_fc2")
+    mlp_names = ("mlp.linear_fc1", "mlp.linear_fc2")
     merger_names = ("norm", "linear_fc1", "linear_fc2")
 
-    def __init__(self, spec: VisionSpec, outputs: int, weights: Weights) -> None:
-        super().__init__(spec, outputs, weights)
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        super().__init__(checkpoint, weights)
+        spec = self.spec
         assert spec.position_embeddings is not None
         width, side = spec.hidden_size, math.isqrt(spec.position_embeddings)
         table = weights.take(f"{self.root}.pos_embed.weight", side * side, width)
@@ -25,7 +27,7 @@ class Qwen3Tower(Qwen2Tower):
         token_width = width * spec.merge_size**2
         self.taps = {
             layer: self.load_merger(
-                weights, f"{self.root}.deepstack_merger_list.{index}", token_width, outputs
+                weights, f"{self.root}.deepstack_merger_list.{index}", token_width
             )
             for index, layer in enumerate(spec.deepstack_layers)
         }
@@ -43,3 +45,7 @@ class Qwen3Tower(Qwen2Tower):
         super().advance(encoding)
         if merger is not None:
             encoding.taps.append(self.run_merger(merger, encoding))
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Transformer:
+    return Transformer(checkpoint.text, weights, Qwen3Tower(checkpoint, weights))

@@ -5,8 +5,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vlserve.kernels.interface import Rotation
-from vlserve.models.qwen2_vl import Qwen2Tower
+from vlserve.layers.weights import Weights
+from vlserve.models.qwen2_vl.model import Qwen2Tower
 from vlserve.models.tower import Encoding
+from vlserve.models.transformer import Transformer
+from vlserve.spec import Checkpoint
 from vlserve.types import Grid, Pixels
 
 
@@ -14,7 +17,12 @@ class Qwen25Tower(Qwen2Tower):
     """Tokens are sorted by window on the way in, and put back on the way out."""
 
     layer_norm = False
-    mlp_names = ("gate_proj", "up_proj", "down_proj")
+    mlp_names = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        super().__init__(checkpoint, weights)
+        pixels: int = checkpoint.config["vision_config"]["window_size"]
+        self._side = pixels // self.spec.merge_size // self.spec.patch_size  # a window's, in tokens
 
     def begin(self, pixels: Pixels, grid: Grid) -> Encoding:
         encoding = super().begin(pixels, grid)
@@ -42,9 +50,12 @@ class Qwen25Tower(Qwen2Tower):
 
     def _windows(self, grid: Grid) -> NDArray[np.int64]:
         """Each token's window. Those at the right and bottom edges may be smaller."""
-        assert self.spec.window_size is not None
-        side = self.spec.window_size // self.spec.merge_size // self.spec.patch_size
+        side = self._side
         time, row, column = np.indices((grid.t, grid.h, grid.w)).reshape(3, -1)
         rows, columns = -(-grid.h // side), -(-grid.w // side)
         windows: NDArray[np.int64] = (time * rows + row // side) * columns + column // side
         return windows
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Transformer:
+    return Transformer(checkpoint.text, weights, Qwen25Tower(checkpoint, weights))

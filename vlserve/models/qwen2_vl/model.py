@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from vlserve.kernels.interface import Heads, Norm
-from vlserve.layers.attention import Runs, VisionAttention
-from vlserve.layers.layer import Layer
+from vlserve.kernels.interface import Norm
 from vlserve.layers.mlp import Mlp
 from vlserve.layers.rotary import patch_rotary
 from vlserve.layers.weights import Weights
 from vlserve.models.tower import Encoding, Tower
-from vlserve.spec import VisionSpec
+from vlserve.models.transformer import Transformer
+from vlserve.spec import Checkpoint
 from vlserve.types import Grid, Pixels
 
 
@@ -27,21 +26,23 @@ class Merger:
 class Qwen2Tower(Tower):
     """Later generations subclass this one, and first of all rename its parts."""
 
-    layer_norm = True  # or RMSNorm
     patch_bias = False
-    mlp_names: tuple[str, ...] = ("fc1", "fc2")  # three for a gated one
+    norm_names = ("norm1", "norm2")
+    attention_names = ("attn.qkv", "attn.proj")
+    mlp_names: tuple[str, ...] = ("mlp.fc1", "mlp.fc2")
     merger_names = ("ln_q", "mlp.0", "mlp.2")
 
-    def __init__(self, spec: VisionSpec, outputs: int, weights: Weights) -> None:
-        super().__init__(spec, weights.kernels)
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        super().__init__(checkpoint, weights)
+        spec = self.spec
         self.root = root = weights.root("model.visual", "visual")
         width, patch = spec.hidden_size, spec.patch_size
         shape = (3, spec.temporal_patch_size, patch, patch)
         self.patch_embedding = weights.linear(
             {f"{root}.patch_embed.proj": width}, *shape, bias=self.patch_bias
         )
-        self.layers = [self._layer(weights, f"{root}.blocks.{i}") for i in range(spec.layers)]
-        self.merger = self.load_merger(weights, f"{root}.merger", width, outputs)
+        self.layers = self.load_layers(weights, f"{root}.blocks")
+        self.merger = self.load_merger(weights, f"{root}.merger", width)
         self.rotary = patch_rotary(spec.rope_theta, width // spec.heads, self.kernels.device)
 
     def begin(self, pixels: Pixels, grid: Grid) -> Encoding:
@@ -59,26 +60,14 @@ class Qwen2Tower(Tower):
         x = self.kernels.norm(encoding.hidden.view(-1, len(merger.norm.weight)), merger.norm)
         return merger.mlp(x.view(encoding.grid.tokens, -1))
 
-    def load_merger(self, weights: Weights, name: str, norm_size: int, outputs: int) -> Merger:
+    def load_merger(self, weights: Weights, name: str, norm_size: int) -> Merger:
         norm, *mlp = (f"{name}.{part}" for part in self.merger_names)
         width = self.spec.hidden_size * self.spec.merge_size**2
         return Merger(
-            weights.norm(norm, norm_size, self.spec.norm_eps, bias=self.layer_norm),
-            weights.mlp(mlp, (width, width, outputs), "gelu", bias=True),
+            self.load_norm(weights, norm, norm_size),
+            weights.mlp(mlp, (width, width, self.outputs), "gelu", bias=True),
         )
 
-    def _layer(self, weights: Weights, name: str) -> Layer[Runs]:
-        spec, width = self.spec, self.spec.hidden_size
-        attention = VisionAttention(
-            self.kernels,
-            weights.linear({f"{name}.attn.qkv": 3 * width}, width, bias=True),
-            Heads(spec.heads, spec.heads, width // spec.heads),
-            weights.linear({f"{name}.attn.proj": width}, width, bias=True),
-        )
-        mlp = [f"{name}.mlp.{part}" for part in self.mlp_names]
-        return Layer(
-            weights.norm(f"{name}.norm1", width, spec.norm_eps, bias=self.layer_norm),
-            attention,
-            weights.norm(f"{name}.norm2", width, spec.norm_eps, bias=self.layer_norm),
-            weights.mlp(mlp, (width, spec.intermediate_size, width), spec.activation, bias=True),
-        )
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Transformer:
+    return Transformer(checkpoint.text, weights, Qwen2Tower(checkpoint, weights))

@@ -1,0 +1,68 @@
+"""The families that can be served. Each is the package `vlserve.models.<model type>`."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from vlserve.checkpoint.files import Config, typed
+from vlserve.errors import UsageError
+from vlserve.spec import Checkpoint, TextSpec, VisionSpec
+
+if TYPE_CHECKING:
+    from vlserve.multimodal.layout import Geometry
+
+# From config.json's `model_type` to the architecture that is served.
+FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "idefics3": "Idefics3ForConditionalGeneration",
+    "qwen2_vl": "Qwen2VLForConditionalGeneration",
+    "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
+    "qwen3_vl": "Qwen3VLForConditionalGeneration",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """A package's `FAMILY`. Its readers get the config with transformers' defaults filled in."""
+
+    text: Callable[..., TextSpec]  # of the config; a descendant passes what it changes by keyword
+    vision: Callable[[Config, Path], VisionSpec] | None = None
+    geometry: "Callable[[Checkpoint, Config], Geometry] | None" = None  # and the image processor's
+    model: str  # "module:function", from a `Checkpoint` and `Weights` to a `Model`: it needs torch
+    tool_format: str = "hermes"  # a key of `serving.tools.FORMATS`
+
+
+class _Stated(Struct):
+    model_type: str
+    architectures: list[str] = []
+    text_config: Config = {}
+
+
+def family(model_type: str) -> Family:
+    found: Family = importlib.import_module(f"vlserve.models.{model_type}").FAMILY
+    return found
+
+
+def supported_type(config: Config) -> str:
+    """The model type of a config.json as it is stored, or a refusal."""
+    stated = typed(config, _Stated, "config.json")
+    served = FAMILIES.get(stated.model_type)
+    if served is None or (stated.architectures and served not in stated.architectures):
+        name = next(iter(stated.architectures), stated.model_type)
+        raise UsageError(
+            f"the architecture {name} (model type {stated.model_type}) is not supported; "
+            f"supported: {', '.join(FAMILIES.values())}"
+        )
+    if quantization := (stated.text_config | config).get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise UsageError(
+            f"its weights are quantised ({method or 'unknown method'}); supported: float32, "
+            "bfloat16 and float16 weights, which --quantization int8 quantises as they load"
+        )
+    return stated.model_type
