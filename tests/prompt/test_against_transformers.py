@@ -172,7 +172,8 @@ async def test_published_templates_render_as_in_transformers(path):
     oracle.chat_template = find_templates(path.parent, None)["default"]
     function = {"name": "look", "arguments": {"at": "<a>"}}
     async with building("qwen3_vl", chat_template=str(path)) as builder:
-        tools = [{"type": "function", "function": {"name": "look"}}] * builder.supports_tools
+        lists_tools = builder._renderers["default"].abilities.tools
+        tools = [{"type": "function", "function": {"name": "look"}}] * lists_tools
         calls = {"tool_calls": [{"function": function}]} if tools else {}
         assert bool(tools) == path.parent.name.startswith("Qwen3")
 

@@ -37,12 +37,10 @@ _VIDEO_CONTEXT = 128_000  # qwen-vl-utils gives video nine tenths of at most thi
 
 
 class Media(Struct, frozen=True, kw_only=True):
-    """One image or video of a prompt. For a list of frames, `url` and `data` are the first's."""
+    """One image or video of a prompt."""
 
     param: str
     kind: Kind
-    url: str
-    data: bytes
     width: int
     height: int
     tokens: int  # of all its spans
@@ -93,11 +91,6 @@ class PromptBuilder:
         except ApiError as error:
             raise UsageError(error.message) from None
         self.loader = Loader(settings, on_fault or (lambda kind: None))
-
-    @property
-    def supports_tools(self) -> bool:
-        """Whether the template itself lists tools. If not, they go into the system message."""
-        return any(renderer.abilities.tools for renderer in self._renderers.values())
 
     async def start(self) -> None:
         if self._geometry is not None:
@@ -211,7 +204,7 @@ class PromptBuilder:
             raise too_long(f"{total:,}", max_tokens, "messages", in_spans)
 
         spans = await each(lambda i: loader.spans(items[i], read[i], layouts[i], allowance), order)
-        media = [_media(items[i], read[i][0].data, headers[i][0], layouts[i]) for i in order]
+        media = [_media(items[i], headers[i][0], layouts[i]) for i in order]
         return Built(self._assemble(ids, items, layouts, spans), media)
 
     def _check_counts(self, items: list[Attachment]) -> None:
@@ -267,12 +260,10 @@ class PromptBuilder:
         return token_id
 
 
-def _media(item: Attachment, data: bytes, header: Header, layout: Layout) -> Media:
+def _media(item: Attachment, header: Header, layout: Layout) -> Media:
     return Media(
         param=item.param,
         kind=item.kind,
-        url=item.urls[0],
-        data=data,
         width=header.width,
         height=header.height,
         tokens=layout.tokens,

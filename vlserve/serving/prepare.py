@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct, structs
 
+from vlserve.checkpoint.registry import family
 from vlserve.config import Settings
 from vlserve.errors import ApiError, invalid
 from vlserve.messages import Capacity
@@ -48,7 +49,7 @@ class Preparer:
         self._checkpoint = checkpoint
         self._builder = PromptBuilder(settings, checkpoint, on_fault)
         self._checker = grammar.GrammarChecker()
-        self._tool_format = FORMATS["hermes"]
+        self._tool_format = FORMATS[family(checkpoint.family).tool_format]
         self._seeds = random.Random(settings.seed)
         self.tokenizer = self._builder.tokenizer
         self.max_model_len = settings.max_model_len or checkpoint.text.max_positions
