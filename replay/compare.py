@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
@@ -31,6 +31,7 @@ class Pair:
     verdict: Verdict
     reason: str = ""
     first_different_token: int | None = None
+    partner: str | None = None  # the request's key in the second of two captures
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,8 @@ def compare_sources(first: Source, second: Source) -> Comparison:
     for key, request in first.requests.items():
         before = first.outcomes.get(key)
         if key in partners:
-            pairs.append(judge(request, before, second.outcomes.get(partners[key])))
+            pair = judge(request, before, second.outcomes.get(partners[key]))
+            pairs.append(replace(pair, partner=partners[key]))
         elif request.incomplete:
             pairs.append(judge(request, before, None))
         else:

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replay.report import clock
+from replay.report.cards import Card
 from replay.sources import Source
 from vlserve.journal.bundle import Step
 
-MAX_BARS = 400
+MIN_BAR = 0.004
+MAX_MARKS = 200
 CURVE_POINTS = 200
 
 Ticks = list[tuple[float, str]]
@@ -19,8 +22,9 @@ Ticks = list[tuple[float, str]]
 class Bar:
     """A request: it arrives, gets its first token, and ends."""
 
-    key: str
-    id: str
+    card: Card
+    number: int  # the card's place on the page
+    lane: int
     start: float
     first_token: float
     end: float
@@ -38,12 +42,24 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A moment: a fault of the engine, or the start of a server."""
+
+    at: float
+    kind: str
+    title: str
+
+
+@dataclass(frozen=True)
 class Timeline:
     name: str
+    start: float  # this and the next: since the Unix epoch
+    end: float
     bars: list[Bar]
+    lanes: int
     columns: list[Column]
+    marks: list[Mark]
     ticks: Ticks
-    total: int  # of which `bars` are the latest
 
 
 @dataclass(frozen=True)
@@ -53,28 +69,50 @@ class Plot:
     ticks: Ticks
 
 
-def timeline(source: Source) -> Timeline | None:
-    timed = [(r.time, r) for r in source.requests.values() if r.time is not None]
-    shown = timed[-MAX_BARS:]
-    if not shown:
-        return None
-    origin = min([shown[0][0], *(step.time for step in source.steps[:1])])
+def timeline(source: Source, index: int, cards: list[Card]) -> Timeline | None:
+    """Of the cards that are in this source, which is the page's `index`th."""
     spans = []
-    for arrival, request in shown:
-        outcome = source.outcomes.get(request.key)
-        first, whole = (outcome.first_token, outcome.duration) if outcome else (None, None)
-        spans.append((request, arrival - origin, first, whole))
-    ends = [start + (whole or first or 0) for _, start, first, whole in spans]
-    ends += [step.time - origin + (step.duration or 0) for step in source.steps]
-    latest = max(*ends, 1e-3)
-    width = 1.02 * latest
-    bars = []
-    for request, start, first, whole in spans:
+    for number, card in enumerate(cards):
+        request = source.requests[card.keys[index]] if index in card.keys else None
+        if request is not None and request.time is not None:
+            outcome = source.outcomes.get(request.key)
+            first, whole = (outcome.first_token, outcome.duration) if outcome else (None, None)
+            spans.append((request.time, number, first, whole))
+    if not spans:
+        return None
+    times = [t for at, _, first, whole in spans for t in (at, at + (whole or first or 0))]
+    times += [t for step in source.steps for t in (step.time, step.time + (step.duration or 0))]
+    times += [incident.time for incident in source.incidents if incident.time is not None]
+    origin, latest = min(times), max(times)
+    width = 1.02 * max(latest - origin, 0.002)
+
+    bars: list[Bar] = []
+    lanes: list[float] = []  # where each is free from
+    for arrival, number, first, whole in sorted(spans):
         # In a bundle, a request with no end was still running when the engine failed.
-        end = start + whole if whole is not None else latest if source.steps else start
-        middle = end if first is None else min(end, start + first)
-        bars.append(Bar(request.key, request.id, start / width, middle / width, end / width))
-    return Timeline(source.name, bars, _columns(source, origin, width), _ticks(width), len(timed))
+        finish = arrival + whole if whole is not None else latest if source.steps else arrival
+        start, end = (arrival - origin) / width, (finish - origin) / width
+        middle = end if first is None else min(end, start + first / width)
+        end = max(end, middle + MIN_BAR)
+        lane = next((lane for lane, free in enumerate(lanes) if free <= start), len(lanes))
+        lanes[lane : lane + 1] = [end + MIN_BAR / 2]
+        bars.append(Bar(cards[number], number, lane, start, middle, end))
+    columns, marks = _columns(source, origin, width), _marks(source, origin, width)
+    ticks = clock.ticks(origin, width)
+    return Timeline(source.name, origin, latest, bars, len(lanes), columns, marks, ticks)
+
+
+def _marks(source: Source, origin: float, width: float) -> list[Mark]:
+    moments = [(i.time, "fault", f"{i.kind}: {i.detail[:200]}") for i in source.incidents]
+    # A server describes its engine once that is ready, and repeats the line in later segments.
+    ready = {m.created for m in source.manifests if m.source == "serve" and m.engine}
+    if not source.fault:
+        moments += [(time, "start", "a server became ready") for time in sorted(ready)]
+    return [
+        Mark((time - origin) / width, kind, f"{clock.date(time)}, {title}")
+        for time, kind, title in moments
+        if time is not None and origin <= time <= origin + width
+    ][:MAX_MARKS]
 
 
 def _columns(source: Source, origin: float, width: float) -> list[Column]:

@@ -7,6 +7,7 @@ from replay.sources import Source
 from vlserve.journal.records import Choice, Media, Request
 
 MAX_CHARACTERS = 4000
+MAX_TURNS = 12
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,20 @@ def turns(request: Request, source: Source) -> list[Turn]:
     return found
 
 
+def abridged(whole: list[Turn]) -> list[Turn]:
+    """The last turns, after one that stands for all the earlier ones and has their images."""
+    earlier, last = whole[:-MAX_TURNS], whole[-MAX_TURNS:]
+    if not earlier:
+        return last
+    media = [media for turn in earlier for media in turn.media]
+    but = ", but for their images" if media else ""
+    role = f"{len(earlier)} earlier turns are left out{but}"
+    return [Turn(role, "", media), *last]
+
+
 def answer(choice: Choice) -> str:
-    """A bundle has tokens, and no text."""
+    if choice.text is None and choice.decoded is not None:
+        return choice.decoded
     if choice.text is None:
         return "token ids: " + " ".join(map(str, choice.token_ids or ()))
     return choice.text + "".join(f"\n{call.name}({call.arguments})" for call in choice.tool_calls)
@@ -57,5 +70,8 @@ def _text(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(filter(None, map(_text, content)))
     if isinstance(content, dict):
-        return str(content.get("text") or "")
+        # An imported request keeps the address of an image that the log does not hold.
+        image = content.get("image_url")
+        url = str(image.get("url") if isinstance(image, dict) else image)
+        return f"[image: {url}]" if url.startswith("http") else str(content.get("text") or "")
     return "" if content is None else str(content)
