@@ -113,8 +113,10 @@ def _check_step(bundle: Bundle, step: Step) -> None:
         sequence = bundle.sequences[chunk.seq]
         if chunk.end > len(sequence.token_ids) + len(sequence.output) + MAX_TOKENS_AHEAD:
             raise ValueError(f"a chunk runs past the end of sequence {chunk.seq}")
-        if len(chunk.blocks) * limits.block_size < chunk.end or chunk.cached > chunk.start:
+        if len(chunk.blocks) * limits.block_size < chunk.reach or chunk.cached > chunk.start:
             raise ValueError(f"a chunk of sequence {chunk.seq} does not fit its blocks")
+        if chunk.draft and not (chunk.sample and chunk.end >= len(sequence.token_ids)):
+            raise ValueError(f"a chunk of sequence {chunk.seq} has a draft and draws no token")
 
 
 def _fits_64_bits(record: object) -> bool:

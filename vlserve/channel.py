@@ -1,7 +1,6 @@
 """Typed, length-prefixed messages over a socket: blocking for the engine, asyncio for its owner."""
 
 import asyncio
-import select
 import socket
 import struct
 import threading
@@ -14,6 +13,8 @@ from vlserve.messages import FromEngine, ToEngine
 
 _LENGTH = struct.Struct("<Q")
 _ENCODER = msgpack.Encoder()
+# Each of a request's choices brings its own copy of the pixels, until the engine takes it in.
+READ_AHEAD_BYTES = 64 << 20
 
 
 def _frame(message: ToEngine | FromEngine) -> bytearray:
@@ -24,34 +25,61 @@ def _frame(message: ToEngine | FromEngine) -> bytearray:
 
 
 class EngineEnd:
-    """Raises `ConnectionError` once the front end is gone."""
+    """Raises `ConnectionError` once the front end is gone.
+
+    A thread reads ahead, so that a prompt's pixels cross the socket while a step runs.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(True)
         self._socket = sock
-        self._decoder = msgpack.Decoder(ToEngine)
         self._sending = threading.Lock()
+        self._inbox: deque[tuple[ToEngine | Exception, int]] = deque()  # each with its size
+        self._held = 0
+        self._changed = threading.Condition()
+        threading.Thread(target=self._read_ahead, name="channel", daemon=True).start()
 
     def send(self, message: FromEngine) -> None:
         with self._sending:
             self._socket.sendall(_frame(message))
 
     def pending(self) -> bool:
-        return bool(select.select([self._socket], [], [], 0)[0])
+        return bool(self._inbox)
 
     def receive(self) -> ToEngine:
-        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        message: ToEngine = self._decoder.decode(self._read(length))
+        with self._changed:
+            self._changed.wait_for(self.pending)
+            message, size = self._inbox.popleft()
+            self._held -= size
+            self._changed.notify()
+        if isinstance(message, Exception):
+            raise message
         return message
 
-    def _read(self, length: int) -> bytearray:
-        data = bytearray(length)
-        rest = memoryview(data)
-        while rest:
-            count = self._socket.recv_into(rest)
-            if count == 0:
+    def _read_ahead(self) -> None:
+        decoder = msgpack.Decoder(ToEngine)
+        try:
+            while True:
+                (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+                self._deliver(decoder.decode(self._read(length)), length)
+                with self._changed:
+                    self._changed.wait_for(lambda: self._held < READ_AHEAD_BYTES)
+        except Exception as error:
+            self._deliver(error, 0)
+
+    def _deliver(self, message: ToEngine | Exception, size: int) -> None:
+        with self._changed:
+            self._inbox.append((message, size))
+            self._held += size
+            self._changed.notify()
+
+    def _read(self, length: int) -> bytes:
+        """In one call unless a signal comes: each call takes the interpreter from the step."""
+        data = b""
+        while len(data) < length:
+            if not (more := self._socket.recv(length - len(data), socket.MSG_WAITALL)):
                 raise ConnectionResetError("the front end is gone")
-            rest = rest[count:]
+            data += more
         return data
 
 

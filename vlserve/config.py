@@ -50,6 +50,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     attention_backend: Literal["auto", "torch", "cpu", "triton", "flashinfer"] = "auto"
     enforce_eager: bool = False
     deterministic: bool = False
+    speculative_decoding: bool = True
 
     limit_mm_per_prompt: dict[str, int] = {}
     mm_processor_kwargs: dict[str, Any] = {}

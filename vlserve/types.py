@@ -74,7 +74,7 @@ class Prompt(Struct, frozen=True):
     token_ids: tuple[int, ...]
     spans: tuple[ImageSpan, ...] = ()
     pixels: dict[str, Pixels] = {}  # by digest
-    cache_salt: str = ""  # prompts share cached work only with those of the same salt
+    cache_salt: str = ""  # it shares the prefix cache only with prompts of the same salt
     # The text that the pictured pages hold. It is a source of drafts, never the model's input.
     text_layer: tuple[int, ...] = ()
 

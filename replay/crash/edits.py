@@ -25,7 +25,7 @@ def _work_of(bundle: Bundle, seqs: Collection[int], numbers: Iterator[int]) -> l
     for step in bundle.steps:
         chunks = []
         for chunk in step.chunks:
-            touched = chunk.blocks[chunk.start // size : -(-chunk.end // size)]
+            touched = chunk.blocks[chunk.start // size : -(-chunk.reach // size)]
             if chunk.seq in seqs:
                 written.update(touched)
                 blocks = tuple(renamed.get(b, b) for b in chunk.blocks) if renamed else chunk.blocks

@@ -8,7 +8,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from msgspec import Struct, structs
+from msgspec import Struct, convert, structs
 
 from vlserve.errors import UsageError
 from vlserve.journal import bundle as stored
@@ -71,10 +71,10 @@ class _Blocks:
         return chunk.start
 
     def write(self, chunk: stored.Chunk) -> Chunk:
-        for index in range(chunk.start // self._size, -(-chunk.end // self._size)):
-            self.filled[chunk.blocks[index]] = min(self._size, chunk.end - index * self._size)
+        for index in range(chunk.start // self._size, -(-chunk.reach // self._size)):
+            self.filled[chunk.blocks[index]] = min(self._size, chunk.reach - index * self._size)
         blocks = tuple(self._places[b] for b in chunk.blocks) if self.renumbered else chunk.blocks
-        return Chunk(chunk.seq, chunk.start, chunk.count, blocks, chunk.sample, chunk.cached)
+        return structs.replace(convert(chunk, Chunk, from_attributes=True), blocks=blocks)
 
 
 class _Writer:
@@ -243,7 +243,7 @@ class _Writer:
 
 
 def _submit(bundle: stored.Bundle, sequence: stored.Sequence) -> Submit:
-    params = SamplingParams(**structs.asdict(sequence.sampling))
+    params = convert(sequence.sampling, SamplingParams, from_attributes=True)
     return Submit(sequence.seq, bundle.prompt(sequence), params, sequence.output)
 
 

@@ -16,14 +16,16 @@ def test_every_request_ends_once_with_the_right_tokens(recurrent):
     totals = sum((simulate(seed, recurrent) for seed in range(300)), Counter())
     for event in ("restarts", "convictions", "preemptions", "prefix hits", "out of memory"):
         assert totals[event] > 100, f"the seeds hardly exercise {event}"
+    drafts = totals["drafts accepted"], totals["drafts rejected"]
+    assert drafts == (0, 0) if recurrent else min(drafts) > 1000
 
 
 def test_a_lone_request_is_not_blamed_for_arrivals_that_break_the_engine_during_its_steps():
-    simulate(5806)
+    simulate(5806, drafts=False)
 
 
 def test_a_suspect_is_not_starved_by_a_batch_line_that_holds_the_encoder():
-    simulate(69056)
+    simulate(69056, drafts=False)
 
 
 def keys_ignore_images(monkeypatch):
@@ -40,6 +42,19 @@ def blocks_are_published_before_their_step_succeeds(monkeypatch):
         seq.computed = computed
 
     monkeypatch.setattr(Scheduler, "_run", run_and_publish)
+
+
+def rejected_drafts_count_as_computed(monkeypatch):
+    advance = Scheduler._advance
+
+    def advance_too_far(self, seq, chunk, samples):
+        reason = advance(self, seq, chunk, samples)
+        if chunk.draft and seq.blocks:
+            stop = min(len(seq.tokens), chunk.start + 1 + len(chunk.draft))
+            self.cache.publish(seq, chunk.start, stop)
+        return reason
+
+    monkeypatch.setattr(Scheduler, "_advance", advance_too_far)
 
 
 def preemption_leaks_a_block(monkeypatch):
@@ -70,6 +85,7 @@ def a_restart_repeats_the_last_token(monkeypatch):
     [
         keys_ignore_images,
         blocks_are_published_before_their_step_succeeds,
+        rejected_drafts_count_as_computed,
         preemption_leaks_a_block,
         a_cache_hit_takes_no_ownership,
         a_restart_repeats_the_last_token,

@@ -14,10 +14,11 @@ depends on the seed. It knows nothing of grammars, penalties or `logit_bias`.
 import re
 import time
 import zlib
+from array import array
 from collections import deque
 from pathlib import Path
 
-from vlserve.messages import Capacity, Sample
+from vlserve.messages import Capacity, PromptScores, Sample
 
 
 def mix(*values):
@@ -49,11 +50,20 @@ def calm_output(prompt, params, alphabet, max_model_len):
     return output
 
 
+def prompt_scores(prompt, count):
+    """Each token scores -2 and comes second. The alternatives are ids 0, 1 and so on."""
+    ids = array("i", (id_ for token in prompt.token_ids[1:] for id_ in (token, *range(count))))
+    rows = len(prompt.token_ids) - 1
+    logprobs = array("f", [-2, *(-1 - 2 * rank for rank in range(count))] * rows)
+    return PromptScores(1 + count, bytes(ids), bytes(logprobs), bytes(array("i", [2] * rows)))
+
+
 class FakeRunner:
     def __init__(self, capacity, alphabet):
         self.capacity = capacity
         self.alphabet = alphabet
         self.sequences = {}
+        self.tables = {}  # by sequence
         self.slots = {}  # (the state before, the state after) for each written slot
         self.states = {-1: 0}  # by state slot
         self.images = {}  # digest: (stages done, tokens)
@@ -65,10 +75,14 @@ class FakeRunner:
 
     def remove(self, seq):
         del self.sequences[seq]
+        self.tables.pop(seq, None)
 
     def launch(self, step):
         capacity = self.capacity
-        assert sum(chunk.count for chunk in step.chunks) <= capacity.max_num_batched_tokens
+        drafted = sum(len(chunk.draft) for chunk in step.chunks)
+        assert drafted + sum(c.count for c in step.chunks) <= capacity.max_num_batched_tokens
+        assert not drafted or drafted + len(step.chunks) <= capacity.draft_rows
+        self.learn_blocks(step)
         assert len(step.chunks) <= capacity.max_num_seqs
         used = [chunk.state for chunk in step.chunks if capacity.state_slots]
         for state in used:
@@ -84,19 +98,24 @@ class FakeRunner:
                 sum(tokens for _, tokens in self.images.values()) <= capacity.encoder_cache_tokens
             )
             assert sum(done < capacity.encoder_stages for done, _ in self.images.values()) <= 1
-        samples = [self.run(chunk) for chunk in step.chunks]
-        self.results.append([sample for sample in samples if sample is not None])
+        self.results.append([sample for chunk in step.chunks for sample in self.run(chunk)])
+
+    def learn_blocks(self, step):
+        for chunk in step.chunks:
+            known = self.tables.get(chunk.seq, ())
+            assert chunk.kept <= len(known)
+            self.tables[chunk.seq] = known[: chunk.kept] + chunk.blocks
 
     def collect(self):
         return self.results.popleft()
 
     def slot(self, chunk, position):
         block, offset = divmod(position, self.capacity.block_size)
-        assert chunk.blocks[block] < self.capacity.num_blocks
-        return chunk.blocks[block], offset
+        assert self.tables[chunk.seq][block] < self.capacity.num_blocks
+        return self.tables[chunk.seq][block], offset
 
     def run(self, chunk):
-        prompt, params, inputs = self.sequences[chunk.seq]
+        inputs = self.sequences[chunk.seq][2]
         state = 0
         # Every block's ends are read, as attention would read them.
         size = self.capacity.block_size
@@ -116,16 +135,29 @@ class FakeRunner:
         if chunk.state is not None:
             self.states[chunk.state.target] = state
         if not chunk.sample:
-            return None
-        token = self.choose(chunk.seq, state, params, stop - len(prompt.token_ids))
-        if stop == len(inputs):
+            return []
+        samples, right = [self.sample(chunk.seq, state, stop)], True
+        for position, guess in enumerate(chunk.draft, stop):
+            before, state = state, mix(state, guess)
+            self.slots[self.slot(chunk, position)] = (before, state)
+            if right := right and samples[-1].token == guess:
+                samples.append(self.sample(chunk.seq, state, position + 1))
+        return samples
+
+    def sample(self, seq, state, position):
+        prompt, params, inputs = self.sequences[seq]
+        token = self.choose(seq, state, params, position - len(prompt.token_ids))
+        if position == len(inputs):
             inputs.append(token)
+        scores = None
+        if params.prompt_logprobs is not None and position == len(prompt.token_ids):
+            scores = prompt_scores(prompt, params.prompt_logprobs)
         if params.logprobs is None:
-            return Sample(chunk.seq, token)
+            return Sample(seq, token, prompt_scores=scores)
         best = -0.1 - state % 1000 / 2000
         others = [other for other in self.alphabet if other != token]
         top = [(token, best), *((other, best - 3 - i) for i, other in enumerate(others))]
-        return Sample(chunk.seq, token, best, tuple(top[: params.logprobs]))
+        return Sample(seq, token, best, tuple(top[: params.logprobs]), prompt_scores=scores)
 
     def choose(self, seq, state, params, index):
         return draw(state, params, index, self.alphabet)
@@ -189,6 +221,8 @@ def load(settings, checkpoint, tick):
         encoder_cache_tokens=context if checkpoint.vision else 0,
         encoder_stages=2,
         encoder_budget=1024,
+        draft_rows=32 if settings.speculative_decoding else 0,
+        row_cost=0.2,
         details={"device": "cpu", "backend": "fake", "dtype": "none"},
     )
     return DirectedRunner(capacity, checkpoint, tick)

@@ -42,7 +42,10 @@ class StormyRunner(FakeRunner):
             raise Planted
         size = sum(chunk.count for chunk in step.chunks) + len(step.encodes)
         if "oom" in kinds or (size > 1 and world.chance(0.02)):
+            self.learn_blocks(step)
             self.spoil(step.chunks)
+            if step.index % 2:  # it failed before it had read the step
+                self.tables |= {chunk.seq: () for chunk in step.chunks}
             raise MemoryError
         super().launch(step)
         if spoilt := [chunk for chunk in step.chunks if due[chunk.seq] == "nan"]:
@@ -53,15 +56,17 @@ class StormyRunner(FakeRunner):
     def spoil(self, chunks):
         """What a failed step wrote is rubbish."""
         for chunk in chunks:
-            for position in range(chunk.start, chunk.start + chunk.count):
+            for position in range(chunk.start, chunk.start + chunk.count + len(chunk.draft)):
                 self.slots[self.slot(chunk, position)] = ("nan", "nan")
             if chunk.state is not None:
                 self.states[chunk.state.target] = "nan"
 
 
 class World:
-    def __init__(self, seed, recurrent):
+    def __init__(self, seed, recurrent, drafts):
         self.random = rng = random.Random(seed)
+        # Drafts have a generator of their own, so that they do not shift a seed's other choices.
+        self.guesser = random.Random(seed) if drafts else None
         block_size = rng.choice([1, 2, 4, 8])
         blocks = rng.randint(24, 120) // block_size
         self.capacity = Capacity(
@@ -78,6 +83,9 @@ class World:
         if recurrent:
             slots = self.capacity.max_num_seqs + rng.choice([0, 1, 2, 8])
             self.capacity = structs.replace(self.capacity, state_slots=slots)
+        elif guesser := self.guesser:
+            rows, cost = guesser.choice([0, 3, 12, 12]), guesser.choice([0.0, 0.05, 0.3])
+            self.capacity = structs.replace(self.capacity, draft_rows=rows, row_cost=cost)
         self.prefix_caching = rng.random() < 0.85
         self.stormy = True
         self.now = 0
@@ -130,6 +138,18 @@ class World:
     def new_span(self, offset, length):
         return ImageSpan(offset, length, Grid(1, 1, length), f"{length}:{self.random.randrange(3)}")
 
+    def foretell(self, prompt, params):
+        """The answer and what would follow it, with tokens changed, dropped and added."""
+        rng, errors = self.guesser, self.guesser.choice([0, 0.1, 0.3, 1])
+        endless = structs.replace(params, max_tokens=params.max_tokens + 5, stop_token_ids=())
+        return tuple(
+            guess
+            for token in calm_output(prompt, endless, ALPHABET, 60)
+            for guess in (
+                rng.choices(ALPHABET, k=rng.randrange(3)) if rng.random() < errors else [token]
+            )
+        )
+
     def arrive(self):
         rng, seq, prompt = self.random, len(self.generations) + 1, self.new_prompt()
         params = SamplingParams(
@@ -138,6 +158,12 @@ class World:
             temperature=rng.choice([0.0, 1.0]),
             stop_token_ids=rng.choice([(), (11,)]),
         )
+        if self.guesser and self.guesser.random() < 0.5:
+            params = structs.replace(params, prediction=self.foretell(prompt, params))
+        if self.guesser and self.guesser.random() < 0.2:
+            prompt = structs.replace(prompt, text_layer=self.foretell(prompt, params))
+        if self.guesser and self.guesser.random() < 0.1:
+            params = structs.replace(params, prompt_logprobs=0)
         if rng.random() < 0.12:
             self.poisons[seq] = (rng.choice(POISONS), rng.randint(1, len(prompt.token_ids)))
         generation = Generation(
@@ -193,6 +219,8 @@ class World:
         self.counts["preemptions"] += load.preemptions
         self.counts["prefix hits"] += load.prefix_hits
         self.counts["image hits"] += load.image_hits
+        self.counts["drafts accepted"] += load.drafts_accepted
+        self.counts["drafts rejected"] += load.drafted - load.drafts_accepted
 
     def round(self):
         self.now += 1
@@ -227,9 +255,9 @@ class World:
             assert generation.output == right, f"request {seq} was cut short"
 
 
-def simulate(seed, recurrent=False):
+def simulate(seed, recurrent=False, drafts=True):
     """Raises if an invariant breaks. Returns counts of what happened."""
-    world = World(seed, recurrent)
+    world = World(seed, recurrent, drafts)
     for _ in range(STORM_ROUNDS):
         world.round()
     world.stormy = False

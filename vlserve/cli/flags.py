@@ -46,6 +46,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "attention_backend": Flag(None, "Which kernels run the model."),
         "enforce_eager": Flag(None, "Do not use CUDA graphs."),
         "deterministic": Flag(None, "Give a request the same tokens whatever runs beside it."),
+        "speculative_decoding": Flag(None, "Check guessed tokens several at a time."),
     },
     "Media": {
         "limit_mm_per_prompt": Flag("JSON", 'Most items in a request: {"image": 8, "video": 1}.'),

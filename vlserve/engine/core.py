@@ -92,6 +92,5 @@ class Engine:
     def _collect(self) -> None:
         result = self.scheduler.commit(self._launched.popleft(), self.runner.collect())
         self._send(result)
-        for sample in result.samples:
-            if sample.seq not in self.scheduler.sequences:
-                self.runner.remove(sample.seq)
+        for seq in {sample.seq for sample in result.samples} - self.scheduler.sequences.keys():
+            self.runner.remove(seq)

@@ -38,8 +38,9 @@ class Runner(Protocol):
     def collect(self) -> list[Sample]:
         """Wait for the oldest launched step.
 
-        There is one sample for each chunk that samples, and one with `error` set for any other
-        chunk whose result is not finite.
+        There is one sample for each chunk that samples, and one more for each token of its draft
+        up to the first that was not drawn. Any other chunk whose result is not finite has one with
+        `error` set.
         """
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from vlserve.messages import Chunk
 from vlserve.multimodal.positions import positions
 from vlserve.types import Grid, Prompt, SamplingParams
 
@@ -20,7 +21,16 @@ class SequenceState:
         self.params = params
         self.prompt_length = len(prompt.token_ids)
         self.tokens = [*prompt.token_ids, *output]
+        self.blocks: NDArray[np.int32] = np.empty(0, np.int32)
         self._mrope = mrope and bool(prompt.spans)
+
+    def take_blocks(self, chunk: Chunk) -> None:
+        if chunk.kept > len(self.blocks):
+            raise ValueError(f"{chunk} keeps blocks that its sequence was never given")
+        if chunk.blocks or chunk.kept < len(self.blocks):
+            self.blocks = np.concatenate(
+                [self.blocks[: chunk.kept], np.array(chunk.blocks, np.int32)]
+            )
 
     @property
     def needs_history(self) -> bool:

@@ -26,6 +26,7 @@ PIXELS = "pixels"
 
 Positive = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Run = Annotated[tuple[Index, ...], Meta(min_length=1)]
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -59,6 +60,25 @@ class Span(Struct, frozen=True, kw_only=True, omit_defaults=True):
     time_step: Seconds = 1.0
 
 
+class NoRepeat(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    size: Positive
+    window: Natural = 0
+    whitelist: tuple[Index, ...] = ()
+
+
+class RepetitionDetection(Struct, frozen=True, kw_only=True):
+    min_size: Positive
+    max_size: Positive
+    min_count: Positive
+
+
+class ThinkingBudget(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    tokens: Natural
+    start: Run
+    end: Run
+    opened: bool = False
+
+
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: Natural
     seed: Natural = 0
@@ -74,6 +94,13 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[Index, ...] = ()
     logprobs: Natural | None = None
     grammar: str | None = None
+    prompt_logprobs: Natural | None = None
+    allowed_token_ids: tuple[Index, ...] = ()
+    bad_words: tuple[Run, ...] = ()
+    no_repeat: NoRepeat | None = None
+    repetition_detection: RepetitionDetection | None = None
+    thinking_budget: ThinkingBudget | None = None
+    prediction: tuple[Index, ...] = ()
 
 
 class Sequence(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -84,6 +111,8 @@ class Sequence(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spans: tuple[Span, ...] = ()
     output: tuple[Index, ...] = ()
     cached: Natural = 0  # its prefix-cache hit, if it was admitted before the first step
+    cache_salt: str = ""
+    text_layer: tuple[Index, ...] = ()
 
 
 class Encode(Struct, frozen=True, kw_only=True):
@@ -97,13 +126,20 @@ class Chunk(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seq: int
     start: Natural
     count: Positive
-    blocks: tuple[Index, ...]
+    blocks: tuple[Index, ...]  # the whole table
     sample: bool = False
     cached: Natural = 0
+    draft: tuple[Index, ...] = ()
+    score: bool = False
 
     @property
     def end(self) -> int:
         return self.start + self.count
+
+    @property
+    def reach(self) -> int:
+        """Where the slots that it writes end."""
+        return self.end + len(self.draft)
 
 
 class Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -140,7 +176,9 @@ class Bundle:
                 types.ImageSpan(span.offset, grid.tokens, grid, span.digest, span.time_step)
             )
         pixels = {s.digest: types.Pixels(*s.shape, self.pixels[s.digest]) for s in sequence.spans}
-        return types.Prompt(sequence.token_ids, tuple(spans), pixels)
+        return types.Prompt(
+            sequence.token_ids, tuple(spans), pixels, sequence.cache_salt, sequence.text_layer
+        )
 
 
 def stored_spans(prompt: types.Prompt) -> tuple[Span, ...]:

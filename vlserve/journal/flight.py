@@ -80,7 +80,7 @@ class FlightRecorder:
     def planned(self, step: Step) -> None:
         if not self._on:
             return
-        # Packed, a block table takes a tenth of the memory and gives the collector no work.
+        # Packed, a step takes a tenth of the memory and gives the collector no work.
         packed = msgspec.msgpack.encode(step)
         tracked = TrackedStep(step.index, packed, time.monotonic(), bool(self._in_flight))
         self._steps.append(tracked)
@@ -92,6 +92,8 @@ class FlightRecorder:
         for chunk in step.chunks:
             if (sequence := self._sequences.get(chunk.seq)) is not None:
                 sequence.last_step = step.index
+                if chunk.blocks:
+                    sequence.add_blocks(step.index, chunk, oldest=self._steps[0].index)
                 if chunk.start == chunk.cached:
                     sequence.admissions.append((step.index, chunk.cached))
         self._trim()

@@ -13,12 +13,14 @@ from vlserve.config import MIB
 from vlserve.journal import bodies
 from vlserve.journal import bundle as stored
 from vlserve.journal.records import Choice, End, Manifest, Outcome, Request
-from vlserve.messages import Capacity, Fault, Step, Submit
+from vlserve.messages import Capacity, Chunk, Fault, Step, Submit
 from vlserve.supervisor import canary
 from vlserve.supervisor.generation import Origin
 
 # Older steps are left out to stay within this. The failing step's sequences are always kept.
 MAX_BUNDLE_BYTES = 512 * MIB
+# A bundle gives each chunk its whole block table. This many entries take seconds to write.
+MAX_TABLE_ENTRIES = 16_000_000
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -46,6 +48,8 @@ class Tracked:
     origin_bytes: int
     output: list[int]
     admissions: list[tuple[int, int]] = field(default_factory=list)  # step, cached tokens
+    # Its block tables, each with the step that began it. They only grow, so copies share them.
+    tables: list[tuple[int, list[int]]] = field(default_factory=list)
     last_step: int | None = None
     first_token: float | None = None
     ended: float | None = None
@@ -54,10 +58,24 @@ class Tracked:
 
     @property
     def nbytes(self) -> int:
-        return self.submit.prompt.nbytes + self.origin_bytes + 40 * len(self.output)
+        tokens = len(self.output) + len(self.submit.params.prediction)
+        return self.submit.prompt.nbytes + self.origin_bytes + 40 * tokens
 
     def copy(self) -> "Tracked":
         return replace(self, output=list(self.output), admissions=list(self.admissions))
+
+    def add_blocks(self, step: int, chunk: Chunk, oldest: int) -> None:
+        """A table that was replaced before step `oldest` is forgotten."""
+        if chunk.kept and self.tables:
+            self.tables[-1][1].extend(chunk.blocks)
+        else:
+            stale = sum(began <= oldest for began, _ in self.tables[1:])
+            self.tables = [*self.tables[stale:], (step, list(chunk.blocks))]
+
+    def whole(self, step: int, chunk: Chunk) -> Chunk:
+        """The chunk of that step, with its whole block table."""
+        table = next((table for began, table in reversed(self.tables) if began <= step), [])
+        return structs.replace(chunk, blocks=(*table[: chunk.kept], *chunk.blocks), kept=0)
 
 
 @dataclass(frozen=True)
@@ -96,12 +114,12 @@ class Snapshot:
         failing = min(self.fault.steps, default=self.steps[-1].index if self.steps else 0)
         steps: list[stored.Step] = []
         seqs: set[int] = set()
-        size = 0
+        size = entries = 0
         for tracked in reversed(self.steps):
             step = self._step(tracked)
-            size += 3 * len(tracked.packed)
+            entries += sum(len(chunk.blocks) for chunk in step.chunks)
             size += sum(self.sequences[seq].nbytes for seq in step.seqs - seqs)
-            if size > MAX_BUNDLE_BYTES and step.index < failing:
+            if (size > MAX_BUNDLE_BYTES or entries > MAX_TABLE_ENTRIES) and step.index < failing:
                 break
             steps.append(step)
             seqs |= step.seqs
@@ -114,7 +132,11 @@ class Snapshot:
     def _step(self, tracked: TrackedStep) -> stored.Step:
         step = msgspec.msgpack.decode(tracked.packed, type=Step)
         encodes = [work for work in step.encodes if work.seq in self.sequences]
-        chunks = [chunk for chunk in step.chunks if chunk.seq in self.sequences]
+        chunks = [
+            self.sequences[chunk.seq].whole(step.index, chunk)
+            for chunk in step.chunks
+            if chunk.seq in self.sequences
+        ]
         return stored.Step(
             index=step.index,
             time=round(self.epoch + tracked.planned, 6),
@@ -178,6 +200,8 @@ def _add_sequence(bundle: stored.Bundle, key: str | None, tracked: Tracked) -> N
         spans=stored.stored_spans(submit.prompt),
         output=tuple(tracked.output),
         cached=earlier[-1] if earlier else 0,
+        cache_salt=submit.prompt.cache_salt,
+        text_layer=submit.prompt.text_layer,
     )
     bundle.pixels.update({digest: p.data for digest, p in submit.prompt.pixels.items()})
 

@@ -35,16 +35,16 @@ class Inputs:
 
 def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size: int) -> Inputs:
     """`states` holds each chunk's sequence."""
-    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
+    tables = np.zeros((len(chunks), max(len(state.blocks) for state in states)), np.int32)
     token_ids: list[int] = []
     query_starts, lengths = [0], []
     for row, (chunk, state) in enumerate(zip(chunks, states, strict=True)):
         end = chunk.start + chunk.count
         known = state.tokens[chunk.start : end]
-        if len(known) < chunk.count - 1 or len(chunk.blocks) * block_size < end:
+        if len(known) < chunk.count - 1 or len(state.blocks) * block_size < end:
             raise ValueError(f"{chunk} reaches past its sequence's tokens or blocks")
         token_ids += known if len(known) == chunk.count else [*known, 0]
-        tables[row, : len(chunk.blocks)] = chunk.blocks
+        tables[row, : len(state.blocks)] = state.blocks
         query_starts.append(len(token_ids))
         lengths.append(end)
     batch = HostBatch(np.array(query_starts, np.int32), np.array(lengths, np.int32), tables)

@@ -114,6 +114,8 @@ class ModelRunner:
 
     def decode(self, chunks: Sequence[Chunk]) -> Launched:
         states = [self.sequences[chunk.seq] for chunk in chunks]
+        for chunk, state in zip(chunks, states, strict=True):
+            state.take_blocks(chunk)
         logits, sums = self.forward(lay_out(chunks, states, self.settings.block_size))
         rows = [
             Row(chunk.seq, state, chunk.start + chunk.count - state.prompt_length)

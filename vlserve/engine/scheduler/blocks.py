@@ -1,6 +1,6 @@
 """The pool of KV-cache blocks, which is also the prefix cache."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
@@ -48,6 +48,7 @@ class BlockPool:
         for block in reversed(blocks):
             if forget and block in self._keys:
                 del self._by_key[self._keys.pop(block)]
+            assert self.owners[block] > 0, "a cache block is released twice"
             self.owners[block] -= 1
             if self.owners[block] == 0:
                 if block in self._keys:
@@ -56,11 +57,12 @@ class BlockPool:
                     self._empty.append(block)
 
     def check(self, tables: Iterable[tuple[int, ...]]) -> None:
-        """Raise unless the pool agrees with these block tables, which are all that exist."""
-        owners = [0] * self.size
-        for table in tables:
-            for block in table:
-                owners[block] += 1
-        unowned = [block for block, count in enumerate(owners) if count == 0]
-        if owners != self.owners or unowned != sorted([*self._empty, *self._cached]):
+        """Raise unless the pool agrees with these block tables, which are all that exist.
+
+        It takes time for the blocks in use alone, so an idle engine pays nothing for a large cache.
+        """
+        owners = Counter(block for table in tables for block in table)
+        if self.free + len(owners) != self.size or any(
+            self.owners[block] != count or block in self._cached for block, count in owners.items()
+        ):
             raise AssertionError("a cache block is leaked or owned twice")

@@ -33,7 +33,7 @@ class CacheManager:
         (self.running if seq.blocks else self.waiting).remove(seq)
         self.pool.release(seq.blocks, forget=forget)
         self.states.release(seq, forget)
-        seq.blocks = ()
+        seq.blocks, seq.announced = (), 0
 
     def grow(self) -> None:
         """Give each running sequence room for its next token."""
@@ -43,6 +43,12 @@ class CacheManager:
                     self.preempt(self.running[-1])
                 if seq.blocks:
                     seq.blocks += (self.pool.take(),)
+
+    def reserve(self, seq: Sequence, tokens: int) -> int:
+        """Room for up to this many tokens, from blocks that no one is about to need. How many."""
+        while len(seq.blocks) * self.block_size < tokens and self.pool.free > len(self.running):
+            seq.blocks += (self.pool.take(),)
+        return min(tokens, len(seq.blocks) * self.block_size)
 
     def admit(self) -> None:
         """Seat waiting sequences in order, each with blocks for the tokens that it has now."""
@@ -80,7 +86,8 @@ class CacheManager:
 
     def _reusable_blocks(self, seq: Sequence) -> int:
         """The last token is always run, for its logits."""
-        return (len(seq.tokens) - 1) // self.block_size if self.prefix_caching else 0
+        reuses = self.prefix_caching and not seq.scoring
+        return (len(seq.tokens) - 1) // self.block_size if reuses else 0
 
     def _cached_prefix(self, seq: Sequence) -> list[int]:
         hits = []

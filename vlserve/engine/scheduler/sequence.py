@@ -3,8 +3,11 @@
 import hashlib
 from array import array
 from collections.abc import Iterator
+from functools import cached_property
 
-from vlserve.messages import FinishReason, Submit
+from vlserve.engine.scheduler.drafter import Drafter
+from vlserve.engine.scheduler.loops import LoopDetector
+from vlserve.messages import FinishReason, Sample, Submit
 from vlserve.types import ImageSpan
 
 
@@ -16,6 +19,7 @@ class Sequence:
         self.background = submit.background
         self.isolated = submit.isolated
         self.rank = (submit.background, submit.seq)  # the lower one goes first, in everything
+        self.prompt, self.params = submit.prompt, submit.params
         self.spans = submit.prompt.spans
         self.prompt_length = len(submit.prompt.token_ids)
         self.tokens = [*submit.prompt.token_ids, *submit.output]
@@ -24,6 +28,7 @@ class Sequence:
         self.block_size = block_size
 
         self.blocks: tuple[int, ...] = ()  # empty while waiting
+        self.announced = 0  # how many of them the runner has been told of
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.planned = 0
         self.drawing = 0  # tokens being drawn by steps in flight
@@ -31,7 +36,13 @@ class Sequence:
         self.cached = 0  # the prefix-cache hit that no chunk has reported yet
         self.admitted_before = False
         self.images_seen = 0  # spans that the hit statistics have counted
+        self.forced: tuple[int, ...] = ()  # what its grammar demands after `tokens`
         self._keys: list[bytes] = []
+        self._loops = None
+        if submit.params.repetition_detection is not None:
+            self._loops = LoopDetector(submit.params.repetition_detection)
+            for token in submit.output:
+                self._loops.feed(token)
 
     @property
     def length(self) -> int:
@@ -42,11 +53,30 @@ class Sequence:
         """One token is left to run, and it needs no image."""
         return self.length - self.planned <= 1 and self.next_span() is None
 
-    def finish_reason(self) -> FinishReason | None:
-        """Asked after a token was appended."""
-        if self.tokens[-1] in self.stop_tokens:
+    @property
+    def scoring(self) -> bool:
+        """Its prompt's log-probabilities are still owed, so every prompt token has to run."""
+        return self.params.prompt_logprobs is not None and self.length == self.prompt_length
+
+    @cached_property
+    def drafter(self) -> Drafter:
+        return Drafter(self.prompt.token_ids, self.params.prediction, self.prompt.text_layer)
+
+    def append(self, sample: Sample) -> FinishReason | None:
+        """Take a drawn token. A reason is given if it is the last."""
+        self.tokens.append(sample.token)
+        self.forced = sample.forced
+        if sample.token in self.stop_tokens:
             return "stop"
+        looped = self._loops is not None and self._loops.feed(sample.token)
+        if looped and len(self.tokens) - self.prompt_length >= self.params.min_tokens:
+            return "repetition"
         return "length" if len(self.tokens) >= self.limit else None
+
+    def announce_blocks(self) -> tuple[int, tuple[int, ...]]:
+        """For a chunk: how many blocks the runner knows of, and the rest."""
+        kept, self.announced = self.announced, len(self.blocks)
+        return kept, self.blocks[kept:]
 
     def spans_ahead(self) -> Iterator[tuple[int, ImageSpan]]:
         """The spans that are not wholly planned yet, with their indices."""
@@ -62,10 +92,14 @@ class Sequence:
         while len(self._keys) <= block:
             start = len(self._keys) * self.block_size
             stop = start + self.block_size
-            digest = hashlib.sha256(self._keys[-1] if self._keys else bytes(32))
+            digest = hashlib.sha256(self._keys[-1] if self._keys else self._root())
             digest.update(array("q", self.tokens[start:stop]))
             for span in self.spans:
                 if span.offset < stop and span.end > start:
                     digest.update(repr((span.offset, span.digest, span.time_step)).encode())
             self._keys.append(digest.digest())
         return self._keys[block]
+
+    def _root(self) -> bytes:
+        """It is of another hash than the keys, so that no salt can stand for a prefix."""
+        return hashlib.blake2s(self.prompt.cache_salt.encode()).digest()
