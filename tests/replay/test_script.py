@@ -39,7 +39,7 @@ def random_prompt(rng):
 
 
 async def busy_bundle(rng, folder):
-    """With cache hits, preemptions, half-made images, cancelled requests and overlapping steps."""
+    """With cache hits, preemptions, half-made images, cancels, drafts and overlapping steps."""
     capacity = Capacity(
         num_blocks=rng.choice([14, 60]),
         block_size=16,
@@ -50,6 +50,7 @@ async def busy_bundle(rng, folder):
         encoder_stages=3,
         encoder_budget=rng.choice([8, 100]),
         lookahead=rng.random() < 0.5,
+        draft_rows=12,
     )
     settings = Settings(crash_dump_folder=str(folder))
     live = RecordedEngine(
@@ -57,7 +58,13 @@ async def busy_bundle(rng, folder):
     )
     for seq in range(1, 25):
         params = SamplingParams(max_tokens=rng.randint(1, 30), temperature=1.0, seed=seq)
-        live.submit(seq, random_prompt(rng), params)
+        prompt = random_prompt(rng)
+        if seq % 2:
+            nearly = [
+                token - (token % 5 == 1) for token in calm_output(prompt, params, ALPHABET, 200)
+            ]
+            params = structs.replace(params, prediction=tuple(nearly))
+        live.submit(seq, prompt, params)
         for _ in range(rng.randrange(9)):
             live.engine.step()
         if rng.random() < 0.15:
@@ -76,6 +83,7 @@ def drawn(bundle, runner):
         for sample in samples:
             place = ends[sample.seq] - len(bundle.sequences[sample.seq].token_ids)
             tokens[sample.seq, place] = sample.token
+            ends[sample.seq] += 1
         return samples
 
     runner.collect = note
@@ -137,13 +145,13 @@ async def test_a_whole_history_is_run_exactly_as_recorded(seed, tmp_path):
     bundle, capacity = await busy_bundle(random.Random(seed), tmp_path)
     launches = write_script(bundle, capacity).launches
     assert [launch.recorded for launch in launches] == [step.index for step in bundle.steps]
+    assert any(chunk.draft for step in bundle.steps for chunk in step.chunks)
     for launch, step in zip(launches, bundle.steps, strict=True):
         assert launch.overlaps == step.overlaps
-        for ours, recorded in (
-            (launch.step.chunks, step.chunks),
-            (launch.step.encodes, step.encodes),
+        for ours, recorded in zip(
+            launch.step.chunks + launch.step.encodes, step.chunks + step.encodes, strict=True
         ):
-            assert list(map(structs.asdict, ours)) == list(map(structs.asdict, recorded))
+            assert structs.asdict(ours).items() >= structs.asdict(recorded).items()
 
 
 @pytest.mark.parametrize("seed", range(20))
