@@ -7,6 +7,7 @@ their headers, and only then their pixels.
 import asyncio
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,9 @@ from vlserve.multimodal.allowance import Allowance
 from vlserve.multimodal.jobs import Header
 from vlserve.multimodal.layout import Budget, Layout
 from vlserve.multimodal.loader import File, Loader, Spans, blame, each
-from vlserve.multimodal.options import parse_options
+from vlserve.multimodal.options import Options, parse_options
 from vlserve.prompt.chat import ChatRenderer
-from vlserve.prompt.conversation import Attachment, Kind, attachments, parse_messages
+from vlserve.prompt.conversation import Attachment, Kind, attachments, parse_media, parse_messages
 from vlserve.prompt.length import encode_within, measure, refuse_long, too_long
 from vlserve.prompt.structure import task_tokens
 from vlserve.prompt.template import find_templates
@@ -122,6 +123,41 @@ class PromptBuilder:
             raise invalid("the prompt is empty", "prompt")
         return Built(Prompt(tuple(ids)))
 
+    async def text_with_media(
+        self,
+        prompt: str,
+        media: dict[Kind, list[Any]],
+        *,
+        max_tokens: int,
+        max_span_tokens: int,
+        add_special_tokens: bool,
+        processor_kwargs: dict[str, Any] | None,
+        files: dict[str, bytes],
+        background: bool,
+    ) -> Built:
+        """A completion's prompt that holds the model's own placeholder for each item."""
+        given = parse_media(media)
+        self._check_counts(given)
+        plain = await self.text(prompt, max_tokens=max_tokens)
+        places = {}
+        for kind, placeholder in self._placeholders.items():
+            starts = [found.start() for found in re.finditer(re.escape(placeholder), prompt)]
+            items = [item for item in given if item.kind == kind]
+            if len(starts) != len(items):
+                counts = f"it has {len(starts)}, and multi_modal_data has {len(items)}"
+                raise invalid(
+                    f"the prompt needs a {placeholder} for each {kind}: {counts}", "prompt"
+                )
+            places |= dict(zip(starts, items, strict=True))
+        options = self._request_options(processor_kwargs)
+        items = [replace(i, options=i.options.over(options)) for _, i in sorted(places.items())]
+        budget = _budget(items, len(plain.prompt.token_ids), max_tokens, max_span_tokens)
+        with self.loader.allowance(background) as allowance:
+            read = await self.loader.read(items, files, allowance)
+            return await self._with_media(
+                well_formed(prompt), items, read, max_tokens, budget, allowance, add_special_tokens
+            )
+
     async def chat(
         self,
         messages: Any,
@@ -149,7 +185,7 @@ class PromptBuilder:
                 "--chat-template",
                 "messages",
             )
-        options = parse_options(processor_kwargs or {}, "mm_processor_kwargs").over(self._options)
+        options = self._request_options(processor_kwargs)
         extras = [tools, template_kwargs]
 
         def render() -> tuple[list[Attachment], str, list[int]]:
@@ -168,9 +204,7 @@ class PromptBuilder:
         if not items:
             return Built(Prompt(tuple(ids)))
         items = [replace(item, options=item.options.over(options)) for item in items]
-        videos = sum(item.kind == "video" for item in items)
-        room = min(int(0.9 * min(max_tokens + 1, _VIDEO_CONTEXT)), max_tokens - len(ids))
-        budget = Budget(max_span_tokens, room // max(videos, 1))
+        budget = _budget(items, len(ids), max_tokens, max_span_tokens)
         with self.loader.allowance(background) as allowance:
             read = await self.loader.read(items, {} if files is None else files, allowance)
             return await self._with_media(text, items, read, max_tokens, budget, allowance)
@@ -183,6 +217,7 @@ class PromptBuilder:
         max_tokens: int,
         budget: Budget,
         allowance: Allowance,
+        add_special_tokens: bool = False,
     ) -> Built:
         loader = self.loader
         order = range(len(items))
@@ -197,7 +232,7 @@ class PromptBuilder:
             raise too_long(f"more than {in_spans:,}", max_tokens, "messages", in_spans)
 
         text = self._expand(text, items, layouts)
-        encode = self.tokenizer.encode_escaped
+        encode = partial(self.tokenizer.encode_escaped, add_special_tokens=add_special_tokens)
         ids = encode(text) if len(text) < _SHORT else await asyncio.to_thread(encode, text)
         total = len(ids) + in_spans - sum(layout.spans for layout in layouts)
         if total > max_tokens:
@@ -206,6 +241,9 @@ class PromptBuilder:
         spans = await each(lambda i: loader.spans(items[i], read[i], layouts[i], allowance), order)
         media = [_media(items[i], headers[i][0], layouts[i]) for i in order]
         return Built(self._assemble(ids, items, layouts, spans), media)
+
+    def _request_options(self, processor_kwargs: dict[str, Any] | None) -> Options:
+        return parse_options(processor_kwargs or {}, "mm_processor_kwargs").over(self._options)
 
     def _check_counts(self, items: list[Attachment]) -> None:
         counts = dict.fromkeys(self._limits, 0)
@@ -258,6 +296,13 @@ class PromptBuilder:
         if (token_id := self.tokenizer.token_id(token)) is None:
             raise UsageError(f"the checkpoint's tokenizer has no {token} token")
         return token_id
+
+
+def _budget(items: list[Attachment], text: int, max_tokens: int, max_span_tokens: int) -> Budget:
+    """Videos share what `text` tokens leave of the context."""
+    videos = sum(item.kind == "video" for item in items)
+    room = min(int(0.9 * min(max_tokens + 1, _VIDEO_CONTEXT)), max_tokens - text)
+    return Budget(max_span_tokens, room // max(videos, 1))
 
 
 def _media(item: Attachment, header: Header, layout: Layout) -> Media:

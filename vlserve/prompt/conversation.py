@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vlserve.errors import invalid
 from vlserve.multimodal import limits
@@ -77,6 +78,16 @@ def parse_messages(messages: Any) -> list[Message]:
 
 def attachments(messages: list[Message]) -> list[Attachment]:
     return [part for m in messages for part in m.parts if isinstance(part, Attachment)]
+
+
+def parse_media(media: dict[Kind, list[Any]]) -> list[Attachment]:
+    """A completion's `multi_modal_data`. An item is what a chat's part of its kind would hold."""
+    return [
+        replace(_attachment({kind: item}, kind, kind, param), param=param)
+        for kind, items in media.items()
+        for index, item in enumerate(items)
+        for param in [f"multi_modal_data.{kind}[{index}]"]
+    ]
 
 
 def _message(message: Any, param: str) -> Message:
