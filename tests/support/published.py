@@ -16,5 +16,5 @@ PUBLISHED = [
 
 def published(name):
     if not (ROOT / name).is_dir():
-        pytest.skip(f"{ROOT / name} is not there")
+        pytest.skip("the published checkpoints are not beside the checkout")
     return ROOT / name
