@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from replay import stored
-from replay.sources import Source, bundle_hint, digests
+from replay.traffic import Source, digests
 from vlserve.errors import UsageError
 from vlserve.journal import bundle as layout
 from vlserve.journal.bundle import Bundle, BundleManifest, Sequence, Step
@@ -27,6 +27,12 @@ def read_source(folder: Path) -> Source:
     source.steps, source.stack = bundle.steps, bundle.stack
     source.owners = {seq: s.request for seq, s in bundle.sequences.items() if s.request}
     return source
+
+
+def bundle_hint(folder: Path) -> str:
+    """For someone who named the folder that holds the bundles."""
+    found = sorted(folder.glob(f"*/{layout.MANIFEST}"))
+    return f"; the latest bundle in it is {found[-1].parent}" if found else ""
 
 
 def _read(folder: Path) -> tuple[Bundle, Source]:

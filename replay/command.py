@@ -14,7 +14,7 @@ from vlserve.errors import UsageError
 
 if TYPE_CHECKING:
     from replay.compare import Comparison
-    from replay.sources import Source
+    from replay.traffic import Source
 
 F = TypeVar("F", bound=Callable[..., Any])
 

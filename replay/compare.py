@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from replay.sources import Source
+from replay.traffic import Source
 from vlserve.journal.records import Choice, Outcome, Request
 
 # `unchecked`: there is no earlier answer to compare with. `skipped`: the request is incomplete.

@@ -14,7 +14,7 @@ from msgspec import structs
 from replay.client import Client, Reply
 from replay.compare import Comparison, judge
 from replay.output import new_capture
-from replay.sources import Source, digests
+from replay.traffic import Source, digests
 from vlserve.errors import UsageError
 from vlserve.journal import bodies
 from vlserve.journal.records import Choice, End, Outcome, Request, ToolCall

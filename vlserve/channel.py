@@ -1,99 +1,113 @@
-"""Typed, length-prefixed messages over a socket: blocking for the engine, asyncio for its owner."""
+"""Typed, length-prefixed messages over a socket, between the server's processes.
+
+The three kinds of end speak alike, so any two can be joined. `incoming` is the type of the messages
+that an end receives. A lost peer raises `ConnectionError`.
+"""
 
 import asyncio
+import select
 import socket
 import struct
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
-from vlserve.messages import FromEngine, ToEngine
+T = TypeVar("T")
 
 _LENGTH = struct.Struct("<Q")
 _ENCODER = msgpack.Encoder()
-# Each of a request's choices brings its own copy of the pixels, until the engine takes it in.
-READ_AHEAD_BYTES = 64 << 20
 
 
-def _frame(message: ToEngine | FromEngine) -> bytearray:
+def _frame(message: Struct) -> bytearray:
     frame = bytearray(_LENGTH.size)
     _ENCODER.encode_into(message, frame, _LENGTH.size)
     _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
     return frame
 
 
-class EngineEnd:
-    """Raises `ConnectionError` once the front end is gone.
+class Channel(Generic[T]):
+    """A blocking end. Any thread may send."""
 
-    A thread reads ahead, so that a prompt's pixels cross the socket while a step runs.
-    """
-
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, incoming: Any) -> None:
         sock.setblocking(True)
-        self._socket = sock
+        self.socket = sock
+        self._decoder: msgpack.Decoder[T] = msgpack.Decoder(incoming)
         self._sending = threading.Lock()
-        self._inbox: deque[tuple[ToEngine | Exception, int]] = deque()  # each with its size
-        self._held = 0
-        self._changed = threading.Condition()
-        threading.Thread(target=self._read_ahead, name="channel", daemon=True).start()
+        self._poll = select.poll()  # `select.select` fails on a descriptor above 1023
+        self._poll.register(sock, select.POLLIN)
 
-    def send(self, message: FromEngine) -> None:
+    def send(self, message: Struct) -> None:
         with self._sending:
-            self._socket.sendall(_frame(message))
+            self.socket.sendall(_frame(message))
 
-    def pending(self) -> bool:
-        return bool(self._inbox)
+    def pending(self, seconds: float = 0) -> bool:
+        return bool(self._poll.poll(1000 * seconds))
 
-    def receive(self) -> ToEngine:
-        with self._changed:
-            self._changed.wait_for(self.pending)
-            message, size = self._inbox.popleft()
-            self._held -= size
-            self._changed.notify()
-        if isinstance(message, Exception):
-            raise message
-        return message
+    def receive(self) -> T:
+        return self._decoder.decode(self.receive_bytes())
 
-    def _read_ahead(self) -> None:
-        decoder = msgpack.Decoder(ToEngine)
-        try:
-            while True:
-                (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-                self._deliver(decoder.decode(self._read(length)), length)
-                with self._changed:
-                    self._changed.wait_for(lambda: self._held < READ_AHEAD_BYTES)
-        except Exception as error:
-            self._deliver(error, 0)
-
-    def _deliver(self, message: ToEngine | Exception, size: int) -> None:
-        with self._changed:
-            self._inbox.append((message, size))
-            self._held += size
-            self._changed.notify()
+    def receive_bytes(self) -> bytes:
+        return self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
 
     def _read(self, length: int) -> bytes:
-        """In one call unless a signal comes: each call takes the interpreter from the step."""
         data = b""
-        while len(data) < length:
-            if not (more := self._socket.recv(length - len(data), socket.MSG_WAITALL)):
-                raise ConnectionResetError("the front end is gone")
-            data += more
+        while len(data) < length:  # more than once only after a signal
+            if not (part := self.socket.recv(length - len(data), socket.MSG_WAITALL)):
+                raise ConnectionResetError("the other process is gone")
+            data += part
         return data
 
 
-class FrontEnd(asyncio.Protocol):
-    """Messages are encoded only as the engine reads, so no waiting prompt's pixels are copied."""
+class AsyncChannel(Generic[T]):
+    """An end for one task, which asks and awaits the answer."""
 
-    def __init__(self, receive: Callable[[FromEngine], None]) -> None:
+    def __init__(self, sock: socket.socket, incoming: Any, longest: int) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self._decoder: msgpack.Decoder[T] = msgpack.Decoder(incoming)
+        self._longest = longest
+
+    async def send(self, message: Struct) -> None:
+        await asyncio.get_running_loop().sock_sendall(self.socket, _frame(message))
+
+    async def send_bytes(self, data: bytes) -> None:
+        """For `receive_bytes`. Neither end copies them."""
+        for part in (_LENGTH.pack(len(data)), data):
+            await asyncio.get_running_loop().sock_sendall(self.socket, part)
+
+    async def receive(self) -> T:
+        (length,) = _LENGTH.unpack(await self._read(_LENGTH.size))
+        if length > self._longest:
+            raise ConnectionAbortedError(f"a message of {length} bytes is too long")
+        return self._decoder.decode(await self._read(length))
+
+    async def _read(self, length: int) -> bytearray:
+        data = bytearray(length)
+        rest = memoryview(data)
+        while rest:
+            if not (count := await asyncio.get_running_loop().sock_recv_into(self.socket, rest)):
+                raise ConnectionResetError("the other process is gone")
+            rest = rest[count:]
+        return data
+
+
+class CallbackChannel(asyncio.Protocol, Generic[T]):
+    """An end that never waits: it calls `receive` with each message, and `on_close` at the end.
+
+    Messages are encoded only as the peer reads, so no waiting prompt's pixels are copied.
+    """
+
+    def __init__(self, incoming: Any, receive: Callable[[T], None]) -> None:
         self.closed = False
         self.on_close: Callable[[], None] = lambda: None
         self._receive = receive
-        self._decoder = msgpack.Decoder(FromEngine)
+        self._decoder: msgpack.Decoder[T] = msgpack.Decoder(incoming)
         self._buffer = bytearray()
         self._transport: asyncio.Transport | None = None
-        self._unsent: deque[ToEngine] = deque()
+        self._unsent: deque[Struct] = deque()
         self._paused = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -114,7 +128,7 @@ class FrontEnd(asyncio.Protocol):
             del self._buffer[:end]
             self._receive(message)
 
-    def send(self, message: ToEngine) -> None:
+    def send(self, message: Struct) -> None:
         self._unsent.append(message)
         self._flush()
 

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from replay.compare import VERDICTS, Comparison, describe, first_difference
 from replay.report import content
-from replay.sources import Source
+from replay.traffic import Source
 from vlserve.journal.records import Outcome, Request
 
 MAX_CARDS = 500

@@ -8,7 +8,7 @@ import numpy as np
 
 from replay.report import clock
 from replay.report.cards import Card
-from replay.sources import Source
+from replay.traffic import Source
 from vlserve.journal.bundle import Step
 
 MIN_BAR = 0.004

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from replay.sources import Source
+from replay.traffic import Source
 from vlserve.journal.records import Choice, Media, Request
 
 MAX_CHARACTERS = 4000

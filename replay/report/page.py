@@ -10,7 +10,7 @@ from replay.compare import Comparison, describe, percentiles, seconds
 from replay.output import writing
 from replay.report import cards, charts, clock, content
 from replay.report.terminal import MEASURES
-from replay.sources import Source
+from replay.traffic import Source
 from vlserve.journal import bodies, files
 from vlserve.multimodal import images
 

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 from replay.compare import PERCENTILES, Comparison, describe, percentiles, seconds
 from replay.report.content import duration, turns
-from replay.sources import Source
+from replay.traffic import Source
 from vlserve.logs import printable
 
 MAX_FINDINGS = 20

@@ -5,16 +5,11 @@ A job is one message followed by the file's bytes. Its answer is any number of `
 then a `Header`, `Done` or `Refused`.
 """
 
-import struct
-
 from msgspec import Struct
 
 from vlserve.types import Pixels
 
 Shape = tuple[int, int]  # width, height
-
-JOB_LENGTHS = struct.Struct("<QQ")  # of the message and of the file
-REPLY_LENGTH = struct.Struct("<Q")
 
 
 class Header(Struct, frozen=True, tag=True):

@@ -13,6 +13,7 @@ from contextlib import nullcontext, suppress
 import msgspec
 import psutil
 
+from vlserve.channel import AsyncChannel
 from vlserve.children import import_path
 from vlserve.errors import ApiError
 from vlserve.multimodal import jobs
@@ -24,7 +25,6 @@ logger = logging.getLogger(__name__)
 _GRACE = 0.25  # for a cancelled job to finish in: about what a new worker costs
 _FROZEN = 5.0  # a worker waits for nothing, so this long without CPU time means that it is stuck
 _LONGEST_REPLY = 1 << 30
-_DECODER = msgspec.msgpack.Decoder(Reply)
 
 Answer = tuple[Header | jobs.Done | jobs.Refused, list[Pixels]]
 
@@ -38,8 +38,8 @@ class _Fault(Exception):
 class _Worker:
     def __init__(self) -> None:
         self.ready = False
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(False)
+        ours, theirs = socket.socketpair()
+        self._channel = AsyncChannel[Reply](ours, Reply, _LONGEST_REPLY)
         # Decoders parse hostile files, so they get no keys or tokens from the environment.
         environment = {k: v for k, v in os.environ.items() if k.startswith(("PYTHON", "LD_"))}
         environment |= {"PYTHONPATH": import_path(), "OPENBLAS_NUM_THREADS": "1"}
@@ -54,39 +54,18 @@ class _Worker:
             )
 
     async def exchange(self, job: Job, data: bytes) -> Answer:
-        loop = asyncio.get_running_loop()
-        message = msgspec.msgpack.encode(job)
         pieces: list[Pixels] = []
         try:
             if not self.ready:
-                await self._reply()
+                await self._channel.receive()
                 self.ready = True
-            lengths = jobs.JOB_LENGTHS.pack(len(message), len(data))
-            await loop.sock_sendall(self._socket, lengths + message)
-            await loop.sock_sendall(self._socket, data)
-            while isinstance(reply := await self._reply(), jobs.Piece):
+            await self._channel.send(job)
+            await self._channel.send_bytes(data)
+            while isinstance(reply := await self._channel.receive(), jobs.Piece):
                 pieces.append(reply.pixels)
             return reply, pieces
         except (OSError, msgspec.DecodeError):
             raise _Fault("media_worker_died", self) from None
-
-    async def _reply(self) -> Reply:
-        (length,) = jobs.REPLY_LENGTH.unpack(await self._read(jobs.REPLY_LENGTH.size))
-        reply: Reply = _DECODER.decode(await self._read(length))
-        return reply
-
-    async def _read(self, length: int) -> bytearray:
-        if length > _LONGEST_REPLY:
-            raise ConnectionError
-        loop = asyncio.get_running_loop()
-        buffer = bytearray(length)
-        rest = memoryview(buffer)
-        while rest:
-            count = await loop.sock_recv_into(self._socket, rest)
-            if not count:
-                raise ConnectionError
-            rest = rest[count:]
-        return buffer
 
     def cpu_seconds(self) -> float:
         with suppress(psutil.Error):
@@ -96,7 +75,7 @@ class _Worker:
 
     async def kill(self) -> None:
         self.process.kill()
-        self._socket.close()
+        self._channel.socket.close()
         await asyncio.to_thread(self.process.wait)
 
 

@@ -6,10 +6,8 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import BinaryIO
 
-import msgspec
-
+from vlserve.channel import Channel
 from vlserve.children import follow_parent
 from vlserve.multimodal import images, jobs, limits
 from vlserve.multimodal.jobs import BadMedia, Job, Reply
@@ -46,26 +44,6 @@ def _work(job: Job, data: bytes) -> Iterator[Reply]:
     yield jobs.Done()
 
 
-def _serve_one(reader: BinaryIO, connection: socket.socket) -> bool:
-    """False once the front end has gone."""
-    lengths = reader.read(jobs.JOB_LENGTHS.size)
-    if len(lengths) < jobs.JOB_LENGTHS.size:
-        return False
-    job_length, data_length = jobs.JOB_LENGTHS.unpack(lengths)
-    message, data = reader.read(job_length), reader.read(data_length)
-    if len(message) + len(data) < job_length + data_length:
-        return False
-    for reply in answer(msgspec.msgpack.decode(message, type=Job), data):
-        _send(connection, reply)
-    return True
-
-
-def _send(connection: socket.socket, reply: Reply) -> None:
-    encoded = msgspec.msgpack.encode(reply)
-    connection.sendall(jobs.REPLY_LENGTH.pack(len(encoded)))
-    connection.sendall(encoded)
-
-
 def _confine() -> None:
     # Native decoders print what they find in a file, which must stay out of the server's log.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -81,10 +59,11 @@ def main() -> None:
     _confine()
     images.configure()
     with socket.socket(fileno=int(sys.argv[1])) as connection, suppress(ConnectionError):
-        _send(connection, jobs.Done())
-        reader = connection.makefile("rb")
-        while _serve_one(reader, connection):
-            pass
+        channel = Channel[Job](connection, Job)
+        channel.send(jobs.Done())
+        while True:
+            for reply in answer(channel.receive(), channel.receive_bytes()):
+                channel.send(reply)
 
 
 if __name__ == "__main__":

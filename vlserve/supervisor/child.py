@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-from vlserve.channel import FrontEnd
+from vlserve.channel import CallbackChannel
 from vlserve.children import describe_exit, import_path, is_frozen, shielded
 from vlserve.messages import FromEngine
 
@@ -20,7 +20,7 @@ POLL = 0.01
 
 class EngineProcess:
     def __init__(self, receive: Callable[[FromEngine], None]) -> None:
-        self.channel = FrontEnd(receive)
+        self.channel = CallbackChannel(FromEngine, receive)
         self._socket, theirs = socket.socketpair()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
         fds = (theirs.fileno(), self._stacks.fileno())
