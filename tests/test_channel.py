@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from vlserve import channel
-from vlserve.channel import AsyncChannel, CallbackChannel, Channel
+from vlserve.channel import AsyncChannel, CallbackChannel, Channel, ReadAheadChannel
 from vlserve.messages import FromEngine, Ping, Submit, ToEngine
 from vlserve.resources import raise_file_limit
 from vlserve.types import Pixels, Prompt, SamplingParams
@@ -24,7 +24,7 @@ async def test_waiting_messages_are_not_copied_and_arrive_in_order():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     with theirs:
-        engine = Channel(theirs, ToEngine)
+        engine = ReadAheadChannel(theirs, ToEngine)
         assert await asyncio.to_thread(lambda: [engine.receive() for _ in messages]) == messages
     front.close()
     assert peak < 8 * prompt.nbytes
@@ -37,7 +37,7 @@ async def test_the_engine_reads_ahead_while_it_is_busy_but_only_so_far(monkeypat
     await asyncio.get_running_loop().create_unix_connection(lambda: front, sock=ours)
     prompt = Prompt((1,), (), {"a": Pixels(1, 600, 600, bytes(600 * 600 * 3))})
     with theirs:
-        engine = Channel(theirs, ToEngine)
+        engine = ReadAheadChannel(theirs, ToEngine)
         for seq in range(8):
             front.send(Submit(seq, prompt, SamplingParams(max_tokens=1)))
         while len(engine._inbox) < 3:
@@ -54,10 +54,9 @@ def test_a_descriptor_above_1023_works():
     raise_file_limit()
     ours, theirs = socket.socketpair()
     with ours, theirs, socket.socket(fileno=fcntl.fcntl(theirs, fcntl.F_DUPFD, 1100)) as high:
-        channel = Channel(high, ToEngine)
-        assert not channel.pending()
+        engine = ReadAheadChannel(high, ToEngine)
         Channel(ours, FromEngine).send(Ping())
-        assert channel.pending() and channel.receive() == Ping()
+        assert engine.receive() == Ping()
 
 
 async def test_a_message_past_the_limit_is_refused_unread():

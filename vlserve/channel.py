@@ -1,11 +1,10 @@
 """Typed, length-prefixed messages over a socket, between the server's processes.
 
-The three kinds of end speak alike, so any two can be joined. `incoming` is the type of the messages
+All kinds of end speak alike, so any two can be joined. `incoming` is the type of the messages
 that an end receives. A lost peer raises `ConnectionError`.
 """
 
 import asyncio
-import select
 import socket
 import struct
 import threading
@@ -16,6 +15,9 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct, msgpack
 
 T = TypeVar("T")
+
+# Each of a request's choices brings its own copy of the pixels, until the engine takes it in.
+READ_AHEAD_BYTES = 64 << 20
 
 _LENGTH = struct.Struct("<Q")
 _ENCODER = msgpack.Encoder()
@@ -36,15 +38,10 @@ class Channel(Generic[T]):
         self.socket = sock
         self._decoder: msgpack.Decoder[T] = msgpack.Decoder(incoming)
         self._sending = threading.Lock()
-        self._poll = select.poll()  # `select.select` fails on a descriptor above 1023
-        self._poll.register(sock, select.POLLIN)
 
     def send(self, message: Struct) -> None:
         with self._sending:
             self.socket.sendall(_frame(message))
-
-    def pending(self, seconds: float = 0) -> bool:
-        return bool(self._poll.poll(1000 * seconds))
 
     def receive(self) -> T:
         return self._decoder.decode(self.receive_bytes())
@@ -53,12 +50,54 @@ class Channel(Generic[T]):
         return self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
 
     def _read(self, length: int) -> bytes:
+        """In one call unless a signal comes: each call takes the interpreter from other threads."""
         data = b""
-        while len(data) < length:  # more than once only after a signal
+        while len(data) < length:
             if not (part := self.socket.recv(length - len(data), socket.MSG_WAITALL)):
                 raise ConnectionResetError("the other process is gone")
             data += part
         return data
+
+
+class ReadAheadChannel(Channel[T]):
+    """A thread reads ahead, so that a prompt's pixels cross the socket while a step runs."""
+
+    def __init__(self, sock: socket.socket, incoming: Any) -> None:
+        super().__init__(sock, incoming)
+        self._inbox: deque[tuple[T | Exception, int]] = deque()  # each with its size
+        self._held = 0
+        self._changed = threading.Condition()
+        threading.Thread(target=self._read_ahead, name="channel", daemon=True).start()
+
+    def pending(self) -> bool:
+        return bool(self._inbox)
+
+    def receive(self) -> T:
+        with self._changed:
+            self._changed.wait_for(self.pending)
+            message, size = self._inbox.popleft()
+            self._held -= size
+            self._changed.notify()
+        if isinstance(message, Exception):
+            raise message
+        return message
+
+    def _read_ahead(self) -> None:
+        try:
+            while True:
+                data = self.receive_bytes()
+                self._deliver(self._decoder.decode(data), len(data))
+                del data
+                with self._changed:
+                    self._changed.wait_for(lambda: self._held < READ_AHEAD_BYTES)
+        except Exception as error:
+            self._deliver(error, 0)
+
+    def _deliver(self, message: T | Exception, size: int) -> None:
+        with self._changed:
+            self._inbox.append((message, size))
+            self._held += size
+            self._changed.notify()
 
 
 class AsyncChannel(Generic[T]):

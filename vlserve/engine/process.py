@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from vlserve.channel import Channel
+from vlserve.channel import ReadAheadChannel
 from vlserve.children import follow_parent
 from vlserve.engine.core import Engine
 from vlserve.engine.interface import load_runner
@@ -29,7 +29,7 @@ def main(socket_fd: int, stacks_fd: int) -> NoReturn:
     faulthandler.enable(stacks_fd)
     faulthandler.register(signal.SIGUSR1, stacks_fd)
     setup_logging()
-    channel = Channel[ToEngine](socket.socket(fileno=socket_fd), ToEngine)
+    channel = ReadAheadChannel[ToEngine](socket.socket(fileno=socket_fd), ToEngine)
     threading.excepthook = lambda hook: _crash(channel, hook.exc_value or hook.exc_type())
     try:
         _serve(channel)
@@ -37,7 +37,7 @@ def main(socket_fd: int, stacks_fd: int) -> NoReturn:
         _crash(channel, error)
 
 
-def _serve(channel: Channel[ToEngine]) -> NoReturn:
+def _serve(channel: ReadAheadChannel[ToEngine]) -> NoReturn:
     start = channel.receive()
     assert isinstance(start, Start)
     try:
@@ -54,7 +54,7 @@ def _serve(channel: Channel[ToEngine]) -> NoReturn:
             engine.handle(channel.receive())
 
 
-def _ticker(channel: Channel[ToEngine]) -> Callable[[], None]:
+def _ticker(channel: ReadAheadChannel[ToEngine]) -> Callable[[], None]:
     last = time.monotonic()
 
     def tick() -> None:
@@ -66,7 +66,7 @@ def _ticker(channel: Channel[ToEngine]) -> Callable[[], None]:
     return tick
 
 
-def _crash(channel: Channel[ToEngine], error: BaseException) -> NoReturn:
+def _crash(channel: ReadAheadChannel[ToEngine], error: BaseException) -> NoReturn:
     """No clean-up: a spoilt device may hang in it, and nothing here is worth keeping."""
     summary = f"{type(error).__name__}: {error}".splitlines()[0]
     stack = "".join(traceback.format_exception(error))
