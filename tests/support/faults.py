@@ -44,9 +44,9 @@ class Faulty:
         self.patch_scheduler()
 
     def patch_scheduler(self):
-        plan, draft = Scheduler.plan, Scheduler._draft
+        plan, fill = Scheduler.plan, Scheduler._fill
         Scheduler.plan = lambda scheduler: None if self.spinning else plan(scheduler)
-        Scheduler._draft = lambda scheduler, group: draft(
+        Scheduler._fill = lambda scheduler, group: fill(
             scheduler, [seq for seq in group if seq.id not in self.starved]
         )
         add = Scheduler.add
