@@ -17,8 +17,8 @@ import torch
 from benchmarks.limits import Limits, seconds
 from vlserve.kernels import cpu
 from vlserve.kernels.cpu.backend import CpuKernels
-from vlserve.kernels.interface import DenseLayer, Heads, Linear, Norm
-from vlserve.kernels.selfcheck import Inputs, Shapes
+from vlserve.kernels.interface import FusedLayer, Heads, Linear, Norm
+from vlserve.kernels.samples import Inputs, Shapes
 
 LAYERS, VOCABULARY, PATCHES, HEAD = 30, 49280, 1024, 64
 # The instructions behind products and behind attention.
@@ -59,7 +59,7 @@ def weight(outputs: int, inputs: int) -> torch.Tensor:
 
 def dense_layer(
     kernels: CpuKernels, heads: int, kv_heads: int, inner: int, vision: bool
-) -> DenseLayer:
+) -> FusedLayer:
     width = heads * HEAD
     norm = Norm(torch.ones(width), torch.zeros(width) if vision else None, 1e-6)
     qkv, out, down = (
@@ -68,10 +68,10 @@ def dense_layer(
     )
     up = kernels.pack(weight(inner if vision else 2 * inner, width), gated=not vision)
     activation = "gelu_tanh" if vision else "silu"
-    return DenseLayer(norm, qkv, Heads(heads, kv_heads, HEAD), out, norm, up, activation, down)
+    return FusedLayer(norm, qkv, Heads(heads, kv_heads, HEAD), out, norm, up, activation, down)
 
 
-def linears(layers: list[DenseLayer]) -> list[Linear]:
+def linears(layers: list[FusedLayer]) -> list[Linear]:
     return [linear for b in layers for linear in (b.qkv, b.out, b.up, b.down)]
 
 

@@ -36,6 +36,10 @@ class RecurrentSpec(Struct, frozen=True, kw_only=True):
         return self.channels + self.value_heads * (self.value_dim + 2)
 
 
+# An expert's widths are multiples of this, so that each starts a panel of the CPU kernels.
+EXPERT_MULTIPLE = 32
+
+
 class ExpertSpec(Struct, frozen=True, kw_only=True):
     layers: tuple[int, ...] = ()  # which have experts; the others have a dense MLP
     count: int

@@ -16,7 +16,8 @@ from vlserve.engine.runner import gpu_runner as module
 from vlserve.engine.runner import profile_run
 from vlserve.engine.runner.graphs import DecodeGraphs, buckets
 from vlserve.errors import UsageError
-from vlserve.kernels.selfcheck import Mismatch, Shapes
+from vlserve.kernels.samples import Shapes
+from vlserve.kernels.selfcheck import Mismatch
 from vlserve.layers.weights import RandomWeights
 from vlserve.models import build_model
 

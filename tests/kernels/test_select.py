@@ -12,7 +12,7 @@ from vlserve.errors import UsageError
 from vlserve.kernels import cpu, select
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.kernels.reference import Kernels
-from vlserve.kernels.selfcheck import Shapes
+from vlserve.kernels.samples import Shapes
 
 CPU = torch.device("cpu")
 SHAPES = Shapes(32, 4, 2, 16, vision_heads=2, vision_head_dims=(16,))

@@ -5,9 +5,9 @@ import random
 
 import torch
 
-from vlserve.kernels.interface import DenseLayer
+from vlserve.kernels.interface import FusedLayer
 from vlserve.kernels.reference import Kernels
-from vlserve.kernels.selfcheck import Inputs, Shapes
+from vlserve.kernels.samples import Inputs, Shapes
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "quick_gelu"]
@@ -58,7 +58,7 @@ def random_spans(seed):
 def dense_layer(source, *, vision=False, gated=True, activation="silu"):
     width, inner = source.shapes.hidden, 2 * source.shapes.hidden + 5
     heads = vision_heads(source) if vision else source.heads()
-    return DenseLayer(
+    return FusedLayer(
         source.norm(width, bias=vision),
         source.linear(width, heads.qkv_width),
         heads,

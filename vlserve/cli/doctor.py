@@ -32,8 +32,8 @@ def doctor(architectures: tuple[str, ...], model: str | None, device: str, as_js
     """
     from vlserve.checkpoint import load_checkpoint
     from vlserve.engine import diagnosis
+    from vlserve.kernels.samples import Shapes
     from vlserve.kernels.select import choose_device
-    from vlserve.kernels.selfcheck import Shapes
 
     setup_logging()
     where = choose_device(device)

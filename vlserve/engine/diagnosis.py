@@ -18,12 +18,13 @@ from vlserve.engine.runner.memory import size
 from vlserve.errors import UsageError
 from vlserve.kernels import cpu, select
 from vlserve.kernels.reference import Kernels
-from vlserve.kernels.selfcheck import Check, Inputs, Shapes, checks, summarize
+from vlserve.kernels.samples import Inputs, Shapes
+from vlserve.kernels.selfcheck import Check, checks, summarize
 from vlserve.layers.layer import Room
 from vlserve.layers.weights import RandomWeights
 from vlserve.models.transformer import Transformer
 from vlserve.resources import available_memory, usable_cores
-from vlserve.spec import TextSpec
+from vlserve.spec import ExpertSpec, RecurrentSpec, TextSpec
 
 # Qwen2-VL-7B's, with the head norms, vision heads and activations of the other families.
 DEFAULT_SHAPES = Shapes(
@@ -35,6 +36,9 @@ DEFAULT_SHAPES = Shapes(
     vision_heads=16,
     vision_head_dims=(64, 72, 80),
     activations=("silu", "gelu", "gelu_tanh", "quick_gelu"),
+    # Qwen3.5's heads, but few, as they are all alike.
+    recurrent=RecurrentSpec(key_heads=1, value_heads=2, key_dim=128, value_dim=128, taps=4),
+    experts=ExpertSpec(count=8, chosen=2, size=512, shared_size=512),
 )
 PACKAGES = ("torch", "triton", "flashinfer-python", "transformers")
 CPU_FORMATS = (("auto", None), ("float32", None), ("bfloat16", None), ("auto", "int8"))

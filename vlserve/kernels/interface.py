@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlserve.spec import Activation
+from vlserve.spec import Activation, RecurrentSpec
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm without a bias, LayerNorm with one."""
+    """RMSNorm without a bias, whose weight may be float32 in any back end; LayerNorm with one."""
 
     weight: Tensor
     bias: Tensor | None
@@ -53,17 +53,44 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class DenseLayer:
-    """Plain attention and a dense MLP, each after a norm: what a fused loop can run."""
+class DeltaRule:
+    """A Gated DeltaNet layer, between its projections. All but the norm is float32."""
+
+    spec: RecurrentSpec
+    taps: Tensor  # [taps, channels], the oldest input's first
+    # [value heads]. A token keeps exp(-rates * softplus(its rate + rate_bias)) of the state.
+    rates: Tensor
+    rate_bias: Tensor
+    norm: Norm  # of each head's result
+
+
+@dataclass(frozen=True)
+class Router:
+    """Gives each expert a logit. Experts are SiLU-gated MLPs, laid end to end in two weights.
+
+    A token takes its `chosen` best, weighted by their softmax, and all of the last `shared`, each
+    weighted by its sigmoid.
+    """
+
+    linear: Linear
+    chosen: int
+    shared: int = 0
+
+
+@dataclass(frozen=True)
+class FusedLayer:
+    """A mixer and an MLP, each after a norm, in the forms that a fused loop can run."""
 
     mixer_norm: Norm
     qkv: Linear
-    heads: Heads
+    heads: Heads | DeltaRule
     out: Linear
     mlp_norm: Norm
     up: Linear
     activation: Activation
     down: Linear
+    gate: Linear | None = None  # its sigmoid scales attention's result
+    router: Router | None = None  # with it, `up` and `down` hold experts
 
 
 @dataclass(frozen=True)
@@ -122,7 +149,7 @@ class Batch:
     max_length: int
     host: HostBatch | None = None
     # [seqs, 2]: the state slot to read, and the one to write. A negative first is a state of
-    # zeros. A negative second marks padding, which leaves no state and whose result is zero.
+    # zeros. A negative second marks a graph's padding, which leaves no state.
     states: Tensor | None = None
 
 

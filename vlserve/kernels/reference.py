@@ -11,16 +11,19 @@ from torch import Tensor
 
 from vlserve.kernels.interface import (
     Batch,
-    DenseLayer,
+    DeltaRule,
     FusedDecoder,
+    FusedLayer,
     FusedVision,
     Heads,
     LayerCache,
+    LayerState,
     Linear,
     Norm,
     Rotation,
+    Router,
 )
-from vlserve.spec import Activation
+from vlserve.spec import Activation, RecurrentSpec
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -75,8 +78,18 @@ class Kernels:
         """What `pack` keeps for one parameter that is stored in this number format."""
         return self.dtype.itemsize
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Linear:
-        """weight: [outputs, inputs], of any float type. Gated: the gate's rows, then the rest."""
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        exact: bool = False,
+    ) -> Linear:
+        """weight: [outputs, inputs], of any float type. Gated: the gate's rows, then the rest.
+
+        An `exact` weight is kept out of integer formats: a small error in it changes a choice.
+        """
         rows, inputs = weight.shape
         bias = None if bias is None else self.place(bias)
         return Linear(self.place(weight), bias, inputs, rows // 2 if gated else rows, gated)
@@ -99,7 +112,8 @@ class Kernels:
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.bias is not None:
             return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-        return F.rms_norm(x.float(), x.shape[-1:], None, norm.eps).to(x.dtype) * norm.weight
+        normed = F.rms_norm(x.float(), x.shape[-1:], None, norm.eps)
+        return (normed.to(norm.weight.dtype) * norm.weight).to(x.dtype)
 
     def add_norm(self, residual: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """The sum, which may reuse `residual`, and its norm."""
@@ -159,13 +173,67 @@ class Kernels:
                 out[rows] = _attend(q[rows], k[start:stop], v[start:stop], None)
         return out.flatten(1)
 
+    def state_bytes(self, spec: RecurrentSpec) -> int:
+        """For one sequence in one layer."""
+        window = (spec.taps - 1) * spec.channels * self.dtype.itemsize
+        return window + 4 * spec.value_heads * spec.key_dim * spec.value_dim
+
+    def allocate_state(self, slots: int, spec: RecurrentSpec) -> LayerState:
+        matrices = (slots, spec.value_heads, spec.key_dim, spec.value_dim)
+        return LayerState(
+            torch.empty(slots, spec.taps - 1, spec.channels, dtype=self.dtype, device=self.device),
+            torch.empty(matrices, dtype=torch.float32, device=self.device),
+        )
+
+    def delta_rule(
+        self, projected: Tensor, rule: DeltaRule, state: LayerState, batch: Batch
+    ) -> Tensor:
+        """From [tokens, spec.projected] to [tokens, values], advancing each sequence's state."""
+        assert batch.states is not None
+        spec = rule.spec
+        out = projected.new_empty(len(projected), spec.value_heads * spec.value_dim)
+        spans = pairwise(batch.query_starts.tolist())
+        for (start, stop), (source, target) in zip(spans, batch.states.tolist(), strict=True):
+            window, matrices = (
+                x[source].float() if source >= 0 else torch.zeros_like(x[0], dtype=torch.float32)
+                for x in (state.windows, state.matrices)
+            )
+            for rows in self.slabs(start, stop):
+                out[rows], window, matrices = _recur(
+                    projected[rows].float(), rule, window, matrices
+                )
+            if target >= 0:
+                state.windows[target], state.matrices[target] = window, matrices
+        return out
+
+    def experts(self, x: Tensor, router: Router, up: Linear, down: Linear) -> Tensor:
+        """Reads only the experts that some token takes, once each."""
+        total = router.linear.outputs
+        routed, shared = (
+            self.linear(x, router.linear)
+            .float()
+            .split([total - router.shared, router.shared], dim=1)
+        )
+        best, chosen = routed.topk(router.chosen)
+        weights = torch.cat([best.softmax(1), shared.sigmoid()], dim=1)
+        always = torch.arange(total - router.shared, total, device=x.device)
+        chosen = torch.cat([chosen, always.expand(len(x), -1)], dim=1)
+        gates, ups = up.weight.view(2, total, -1, up.inputs)
+        downs = down.weight.view(total, -1, down.inputs)
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            tokens, picks = (chosen == expert).nonzero(as_tuple=True)
+            inner = F.silu(F.linear(x[tokens], gates[expert])) * F.linear(x[tokens], ups[expert])
+            out[tokens] += F.linear(inner, downs[expert]) * weights[tokens, picks, None]
+        return out.to(x.dtype)
+
     def fuse_decoder(
-        self, layers: Sequence[DenseLayer], caches: Sequence[LayerCache]
+        self, layers: Sequence[FusedLayer], kept: Sequence[LayerCache | LayerState]
     ) -> FusedDecoder | None:
         """A back end that runs whole decoder layers in one call offers that here."""
         return None
 
-    def fuse_vision(self, layer: DenseLayer) -> FusedVision | None:
+    def fuse_vision(self, layer: FusedLayer) -> FusedVision | None:
         return None
 
     def _split(self, qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
@@ -175,6 +243,30 @@ class Kernels:
         if heads.q_norm is not None and heads.k_norm is not None:
             q, k = Kernels.norm(self, q, heads.q_norm), Kernels.norm(self, k, heads.k_norm)
         return q, k, v
+
+
+def _recur(
+    projected: Tensor, rule: DeltaRule, window: Tensor, matrices: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One sequence, in float32: its results, and its new window and matrices."""
+    spec, tokens = rule.spec, len(projected)
+    heads, keys = spec.value_heads, spec.key_heads * spec.key_dim
+    sizes = [spec.channels, heads * spec.value_dim, heads, heads]
+    inputs, gates, strengths, rates = projected.split(sizes, dim=1)
+    inputs = torch.cat([window, inputs])
+    mixed = F.silu((inputs.unfold(0, spec.taps, 1) * rule.taps.T).sum(2))
+    qk = mixed[:, : 2 * keys].unflatten(1, (2, spec.key_heads, spec.key_dim))
+    qk = qk * (qk.square().sum(3, keepdim=True) + 1e-6).rsqrt()
+    q, k = qk.repeat_interleave(heads // spec.key_heads, dim=2)[:, :, :, None].unbind(1)
+    v = mixed[:, 2 * keys :].unflatten(1, (heads, 1, spec.value_dim))
+    kept = (-rule.rates * F.softplus(rates + rule.rate_bias)).exp()[:, :, None, None]
+    strengths, results = strengths.sigmoid()[:, :, None, None], []
+    for t in range(tokens):
+        matrices = matrices * kept[t]
+        matrices += k[t].mT * ((v[t] - k[t] @ matrices) * strengths[t])
+        results.append(q[t] @ matrices * spec.key_dim**-0.5)
+    normed = F.rms_norm(torch.stack(results), [spec.value_dim], None, rule.norm.eps)
+    return (normed * rule.norm.weight).flatten(1) * F.silu(gates), inputs[tokens:], matrices
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -12,7 +12,8 @@ from vlserve.errors import UsageError
 from vlserve.kernels import cpu
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.kernels.reference import Kernels
-from vlserve.kernels.selfcheck import Shapes, checks, summarize
+from vlserve.kernels.samples import Shapes
+from vlserve.kernels.selfcheck import checks, summarize
 from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)

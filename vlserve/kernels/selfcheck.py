@@ -4,142 +4,35 @@ A check is one function of seeded inputs. It runs twice: on the back end, and on
 float32 on the CPU. Start-up and `vlserve doctor` use the same checks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vlserve.kernels.interface import (
     Batch,
-    DenseLayer,
+    DeltaRule,
+    FusedLayer,
     Heads,
-    HostBatch,
     LayerCache,
+    LayerState,
     Linear,
-    Norm,
     Rotation,
+    Router,
 )
 from vlserve.kernels.reference import Kernels
-from vlserve.spec import Activation, Checkpoint
+from vlserve.kernels.samples import Advance, Inputs, Shapes, Span, overrides
+from vlserve.spec import Activation
 
 # The largest error of any row, relative to that row's length: a few roundings of each format.
 # With integer products, attention and the cache are in a 16-bit float format.
 TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2, "int16": 2e-2, "int8": 6e-2}
-# A sequence in a step: how many tokens are cached already, and how many are new.
-Span = tuple[int, int]
 
 
 class Mismatch(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class Shapes:
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    block_size: int = 16
-    qk_norm: bool = False
-    vision_heads: int = 0
-    vision_head_dims: tuple[int, ...] = ()
-    activations: tuple[Activation, ...] = ("silu",)
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, block_size: int) -> "Shapes":
-        text, vision = checkpoint.text, checkpoint.vision
-        sizes = (text.hidden_size, text.heads, text.kv_heads, text.head_dim, block_size)
-        if vision is None:
-            return cls(*sizes, text.qk_norm)
-        activations = tuple(dict.fromkeys(("silu", "gelu", vision.activation)))
-        head_dim = vision.hidden_size // vision.heads
-        return cls(*sizes, text.qk_norm, vision.heads, (head_dim,), activations)
-
-
-class Inputs:
-    """Seeded inputs for a back end. Rounding them to `dtype` gives both sides the same numbers."""
-
-    def __init__(self, kernels: Kernels, shapes: Shapes, dtype: torch.dtype) -> None:
-        self.kernels = kernels
-        self.shapes = shapes
-        self.dtype = dtype
-        self._random = np.random.default_rng(0)
-
-    def values(self, *shape: int, scale: float = 1.0, mean: float = 0.0) -> Tensor:
-        drawn = self._random.standard_normal(shape, np.float32) * np.float32(scale) + mean
-        return self.kernels.place(torch.from_numpy(drawn).to(self.dtype))
-
-    def norm(self, width: int, bias: bool = False) -> Norm:
-        weight = self.values(width, scale=0.2, mean=1.0)
-        return Norm(weight, self.values(width, scale=0.2) if bias else None, 1e-6)
-
-    def linear(self, inputs: int, rows: int, gated: bool = False) -> Linear:
-        weight = self.values(rows, inputs, scale=inputs**-0.5)
-        return self.kernels.pack(weight, self.values(rows, scale=0.2), gated=gated)
-
-    def rotation(self, tokens: int, head_dim: int) -> Rotation:
-        angles = self._random.uniform(-4, 4, (tokens, head_dim // 2)).astype(np.float32)
-        return Rotation(self.kernels.upload(np.cos(angles)), self.kernels.upload(np.sin(angles)))
-
-    def heads(self) -> Heads:
-        shapes = self.shapes
-        norms = [self.norm(shapes.head_dim) for _ in "qk"] if shapes.qk_norm else []
-        return Heads(shapes.heads, shapes.kv_heads, shapes.head_dim, *norms)
-
-    def layer(self, heads: Heads, width: int = 32) -> DenseLayer:
-        """Its residual stream is narrow, so that it is quick to make."""
-        qkv = self.linear(width, heads.qkv_width)
-        out = self.linear(heads.queries * heads.dim, width)
-        up, down = self.linear(width, 4 * width, gated=True), self.linear(2 * width, width)
-        return DenseLayer(self.norm(width), qkv, heads, out, self.norm(width), up, "silu", down)
-
-    def qkv(self, tokens: int, heads: Heads) -> Tensor:
-        return self.values(tokens, heads.qkv_width)
-
-    def step(self, spans: Sequence[Span]) -> tuple[Heads, LayerCache, Batch]:
-        """A step whose history is cached in scattered blocks. Every other slot holds NaN."""
-        kernels, shapes = self.kernels, self.shapes
-        heads = self.heads()
-        counts = [-(-(cached + new) // shapes.block_size) for cached, new in spans]
-        # Block 0 pads the tables, so it stays NaN.
-        order = self._random.permutation(sum(counts)) + 1
-        tables = np.zeros((len(spans), max(counts)), np.int32)
-        tables[np.arange(max(counts)) < np.array(counts)[:, None]] = order
-        cache = kernels.allocate_cache(
-            sum(counts) + 1, shapes.block_size, shapes.kv_heads, shapes.head_dim
-        )
-        cache.keys.fill_(torch.nan)
-        cache.values.fill_(torch.nan)
-        if any(cached for cached, _ in spans):
-            history = self.batch([(0, cached) for cached, _ in spans], tables)
-            # Where the layout is the reference's, a reader is checked without its writer.
-            writer = type(kernels) if _overrides(kernels, "allocate_cache") else Kernels
-            qkv = self.qkv(len(history.slots), heads)
-            writer.rotate_and_cache(kernels, qkv, heads, cache, history)
-        return heads, cache, self.batch(spans, tables)
-
-    def batch(self, spans: Sequence[Span], tables: np.ndarray) -> Batch:
-        size = self.shapes.block_size
-        cached, new = np.array(spans, np.int32).T
-        indices = [np.arange(start, start + count) for start, count in spans]
-        slots = [
-            table[i // size] * size + i % size for table, i in zip(tables, indices, strict=True)
-        ]
-        host = HostBatch(np.cumsum([0, *new], dtype=np.int32), cached + new, tables)
-        upload = self.kernels.upload
-        return Batch(
-            upload(host.query_starts),
-            upload(host.lengths),
-            upload(tables),
-            upload(np.concatenate(slots).astype(np.int32)),
-            self.rotation(int(new.sum()), self.shapes.head_dim),
-            max_query=int(new.max()),
-            max_length=int(host.lengths.max()),
-            host=host,
-        )
 
 
 @dataclass(frozen=True)
@@ -213,14 +106,31 @@ def checks(kernels: Kernels, shapes: Shapes, deterministic: bool = False) -> lis
     for dim in shapes.vision_head_dims:
         run = partial(attend_runs, head_dim=dim, starts=(0, 4, 140))
         found.append(Check(f"vision_attention_{dim}", ("vision_attention",), run))
-    if shapes.vision_head_dims and _overrides(kernels, "fuse_vision"):
+    if shapes.vision_head_dims and overrides(kernels, "fuse_vision"):
         found.append(Check("vision_block", (), _fused_vision))
-    if _overrides(kernels, "fuse_decoder"):
+    if overrides(kernels, "fuse_decoder"):
         found.append(Check("fused_decoder", (), partial(_fused_decoder, spans=mixed)))
+    found += _hybrid_checks(shapes, deterministic)
     if deterministic:
         found.append(Invariance("linear_invariance", (), _linear_twice))
         found.append(Invariance("attention_invariance", (), _attend_twice))
     return found
+
+
+def _hybrid_checks(shapes: Shapes, deterministic: bool) -> Iterator[Check]:
+    if shapes.recurrent:
+        gate = partial(_linear, activation="sigmoid", gated=False)
+        yield Check("attention_gate", ("linear",), gate)
+        # From nothing; in place, and twice from one snapshot; then each state once more.
+        steps = [[(2, -1, 0), (9, -1, 3)], [(1, 0, 0), (35, 3, 1), (2, 3, 2)]]
+        steps.append([(1, slot, slot) for slot in range(3)])
+        yield Check("delta_rule", ("delta_rule",), partial(recur, steps=steps))
+        if deterministic:
+            yield Invariance("delta_rule_invariance", (), _recur_twice)
+    if shapes.experts:
+        yield Check("experts", ("experts", "linear"), partial(route, tokens=7))
+        if deterministic:
+            yield Invariance("experts_invariance", (), _route_twice)
 
 
 def attend(inputs: Inputs, spans: Sequence[Span]) -> Tensor:
@@ -239,6 +149,29 @@ def attend_runs(inputs: Inputs, head_dim: int, starts: Sequence[int]) -> Tensor:
     qkv, rotation = inputs.qkv(tokens, plain), inputs.rotation(tokens, head_dim)
     cases = ((plain, rotation), (plain, None), (normed, rotation))
     return torch.cat([inputs.kernels.vision_attention(qkv, h, starts, r) for h, r in cases])
+
+
+def recur(inputs: Inputs, steps: Sequence[Sequence[Advance]]) -> Tensor:
+    rule, state = inputs.delta_rule(1 + max(target for step in steps for _, _, target in step))
+    results = []
+    for batch in map(inputs.advancing, steps):
+        projected = inputs.values(len(batch.slots), rule.spec.projected)
+        results.append(inputs.kernels.delta_rule(projected, rule, state, batch))
+    return torch.cat(results)
+
+
+def route(inputs: Inputs, tokens: int) -> Tensor:
+    return inputs.kernels.experts(*_routing(inputs, tokens))
+
+
+def _routing(inputs: Inputs, tokens: int) -> tuple[Tensor, Router, Linear, Linear]:
+    """With the model's number of experts, which are narrow, so that they are quick to make."""
+    spec = inputs.shapes.experts
+    assert spec is not None
+    router, up, down = inputs.experts(
+        width=(spec.count + spec.shared_size // spec.size + 32) // 32 * 32
+    )
+    return inputs.routed(tokens, router), router, up, down
 
 
 def _norm(inputs: Inputs, bias: bool) -> Tensor:
@@ -268,27 +201,40 @@ def _rotate(inputs: Inputs) -> Tensor:
 def vision_layer(
     kernels: Kernels,
     hidden: Tensor,
-    layer: DenseLayer,
+    layer: FusedLayer,
     starts: Sequence[int],
     rotation: Rotation | None,
 ) -> Tensor:
     """What `fuse_vision` must equal."""
+    assert isinstance(layer.heads, Heads)
     qkv = kernels.linear(kernels.norm(hidden, layer.mixer_norm), layer.qkv)
     x = kernels.vision_attention(qkv, layer.heads, starts, rotation)
     return _after_attention(kernels, hidden, layer, x)
 
 
 def decoder_layer(
-    kernels: Kernels, hidden: Tensor, layer: DenseLayer, cache: LayerCache, batch: Batch
+    kernels: Kernels, hidden: Tensor, layer: FusedLayer, kept: LayerCache | LayerState, batch: Batch
 ) -> Tensor:
     """What `fuse_decoder` must equal."""
-    qkv = kernels.linear(kernels.norm(hidden, layer.mixer_norm), layer.qkv)
-    q = kernels.rotate_and_cache(qkv, layer.heads, cache, batch)
-    return _after_attention(kernels, hidden, layer, kernels.paged_attention(q, cache, batch))
+    normed = kernels.norm(hidden, layer.mixer_norm)
+    x = kernels.linear(normed, layer.qkv)
+    if isinstance(layer.heads, DeltaRule):
+        assert isinstance(kept, LayerState)
+        x = kernels.delta_rule(x, layer.heads, kept, batch)
+    else:
+        assert isinstance(kept, LayerCache)
+        x = kernels.paged_attention(
+            kernels.rotate_and_cache(x, layer.heads, kept, batch), kept, batch
+        )
+    if layer.gate is not None:
+        x = x * kernels.linear(normed, layer.gate, "sigmoid")
+    return _after_attention(kernels, hidden, layer, x)
 
 
-def _after_attention(kernels: Kernels, hidden: Tensor, layer: DenseLayer, x: Tensor) -> Tensor:
+def _after_attention(kernels: Kernels, hidden: Tensor, layer: FusedLayer, x: Tensor) -> Tensor:
     hidden, x = kernels.add_norm(hidden, kernels.linear(x, layer.out), layer.mlp_norm)
+    if layer.router is not None:
+        return hidden + kernels.experts(x, layer.router, layer.up, layer.down)
     return hidden + kernels.linear(kernels.linear(x, layer.up, layer.activation), layer.down)
 
 
@@ -327,5 +273,20 @@ def _attend_twice(inputs: Inputs) -> Tensor:
     return torch.stack([batched, kernels.paged_attention(q[8:9], cache, decode)[0]])
 
 
-def _overrides(kernels: Kernels, method: str) -> bool:
-    return getattr(type(kernels), method) is not getattr(Kernels, method)
+def _recur_twice(inputs: Inputs) -> Tensor:
+    """A token at the end of a chunk, then as a decode after a shorter chunk."""
+    rule, state = inputs.delta_rule(2)
+    x = inputs.values(10, rule.spec.projected)
+    steps = ((x, (10, -1, 0)), (x[:9], (9, -1, 1)), (x[9:].clone(), (1, 1, 1)))
+    whole, _, alone = (
+        inputs.kernels.delta_rule(rows, rule, state, inputs.advancing([chunk]))[-1]
+        for rows, chunk in steps
+    )
+    return torch.stack([whole, alone])
+
+
+def _route_twice(inputs: Inputs) -> Tensor:
+    x, router, up, down = _routing(inputs, 7)
+    return torch.stack(
+        [inputs.kernels.experts(rows, router, up, down)[-1] for rows in (x, x[-1:].clone())]
+    )

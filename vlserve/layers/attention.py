@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from vlserve.kernels.interface import Batch, DenseLayer, Heads, LayerCache, Linear, Rotation
+from vlserve.kernels.interface import Batch, FusedLayer, Heads, LayerCache, Linear, Rotation
 from vlserve.kernels.reference import Kernels
 from vlserve.layers.layer import Keeps, Layer, Mixer, Room, Where
 from vlserve.layers.mlp import Mlp
@@ -60,11 +60,11 @@ class VisionAttention(_Projected[Runs]):
         return kernels.linear(kernels.vision_attention(x, self.heads, *runs), self.out)
 
 
-def as_dense(layer: Layer[Any]) -> DenseLayer | None:
+def as_dense(layer: Layer[Any]) -> FusedLayer | None:
     """The layer for a back end's fused loop, which knows these very classes and no subclass."""
     mixer, mlp = layer.mixer, layer.mlp
     if type(mixer) not in (Attention, VisionAttention) or type(mlp) is not Mlp:
         return None
     assert isinstance(mixer, _Projected)
     attention = (layer.mixer_norm, mixer.qkv, mixer.heads, mixer.out)
-    return DenseLayer(*attention, layer.mlp_norm, mlp.up, mlp.activation, mlp.down)
+    return FusedLayer(*attention, layer.mlp_norm, mlp.up, mlp.activation, mlp.down)

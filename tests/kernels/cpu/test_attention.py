@@ -19,7 +19,8 @@ from tests.support.cpu_cases import (
 )
 from vlserve.kernels.cpu.backend import CpuKernels
 from vlserve.kernels.interface import Rotation
-from vlserve.kernels.selfcheck import Shapes, attend
+from vlserve.kernels.samples import Shapes
+from vlserve.kernels.selfcheck import attend
 
 
 @pytest.fixture(params=["float32", "auto"])

@@ -22,7 +22,8 @@ from tests.support.cpu_cases import (
 from vlserve.kernels.cpu import backend, memory
 from vlserve.kernels.cpu.backend import CpuKernels
 from vlserve.kernels.interface import Heads
-from vlserve.kernels.selfcheck import Shapes, decoder_layer, vision_layer
+from vlserve.kernels.samples import Shapes
+from vlserve.kernels.selfcheck import decoder_layer, vision_layer
 
 SMALL = Shapes(40, 4, 2, 16)
 

@@ -15,7 +15,8 @@ import torch
 
 from vlserve.kernels.interface import Batch, LayerCache
 from vlserve.kernels.reference import Kernels
-from vlserve.kernels.selfcheck import Check, Shapes, attend
+from vlserve.kernels.samples import Shapes
+from vlserve.kernels.selfcheck import Check, attend
 
 pytest.importorskip("triton")
 

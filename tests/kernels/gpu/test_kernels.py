@@ -9,7 +9,8 @@ import torch
 
 from tests.support.gpu import NARROW_DTYPES, ON_GPU, back_end
 from vlserve.kernels.interface import LayerCache
-from vlserve.kernels.selfcheck import Check, Inputs, Shapes, attend, attend_runs, checks
+from vlserve.kernels.samples import Inputs, Shapes
+from vlserve.kernels.selfcheck import Check, attend, attend_runs, checks
 
 SMALL = Shapes(hidden=40, heads=2, kv_heads=1, head_dim=16, vision_heads=1)
 HALF = NARROW_DTYPES[0]

@@ -3,7 +3,9 @@
 A structure holds addresses only: what it was made from must outlive it.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
+from ctypes import Array
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -11,7 +13,19 @@ import torch
 from torch import Tensor
 
 from vlserve.kernels.cpu import library as c
-from vlserve.kernels.interface import Batch, DenseLayer, Heads, LayerCache, Norm, Rotation
+from vlserve.kernels.interface import (
+    Batch,
+    DeltaRule,
+    FusedLayer,
+    Heads,
+    LayerCache,
+    LayerState,
+    Linear,
+    Norm,
+    Rotation,
+    Router,
+)
+from vlserve.spec import EXPERT_MULTIPLE, RecurrentSpec
 
 
 @dataclass(frozen=True)
@@ -55,22 +69,93 @@ def heads(source: Heads) -> c.Heads:
     return c.Heads(queries, kv, dim, norm(source.q_norm, dim), norm(source.k_norm, dim))
 
 
-def layer(source: DenseLayer) -> c.Layer:
-    width, inner = source.qkv.inputs, source.up.outputs
-    linears = (source.qkv, source.out, source.up, source.down)
-    shapes = [
-        (width, source.heads.qkv_width),
-        (source.heads.queries * source.heads.dim, width),
-        (width, inner),
-        (inner, width),
-    ]
-    require([(x.inputs, x.outputs) for x in linears] == shapes, "a layer's weights do not chain")
-    return c.Layer(
+def rule(source: DeltaRule) -> c.DeltaRule:
+    spec = source.spec
+    sizes = (spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, spec.taps)
+    require(min(sizes) > 0, "a recurrent layer is empty")
+    require(max(sizes[2:4]) <= c.LARGEST_HEAD, f"recurrent heads are over {c.LARGEST_HEAD}")
+    require(spec.taps <= c.MOST_TAPS, f"a convolution has over {c.MOST_TAPS} taps")
+    require(spec.value_heads % spec.key_heads == 0, "value heads do not divide among key heads")
+    return c.DeltaRule(
+        address(source.taps, spec.taps, spec.channels),
+        address(source.rates, spec.value_heads),
+        address(source.rate_bias, spec.value_heads),
+        norm(source.norm, spec.value_dim),
+        *sizes,
+    )
+
+
+def router(source: Router, up: Linear, down: Linear) -> c.Router:
+    width, total, inner = source.linear.inputs, source.linear.outputs, down.inputs
+    found = (up.inputs, up.outputs, up.gated, down.outputs, down.gated)
+    require(found == (width, total * inner, True, total * width, False), "experts do not chain")
+    require(not (width % EXPERT_MULTIPLE or inner % EXPERT_MULTIPLE), "experts share a panel")
+    require(0 < source.chosen <= total - source.shared <= total, "there are too few experts")
+    return c.Router(source.linear.weight.native, source.chosen, source.shared)
+
+
+def layer(source: FusedLayer) -> c.Layer:
+    width, mixer = source.qkv.inputs, source.heads
+    native = c.Layer(
         norm(source.mixer_norm, width),
         norm(source.mlp_norm, width),
-        *(linear.weight.native for linear in linears),
-        heads(source.heads),
-        c.ACTIVATIONS[source.activation],
+        *(linear.weight.native for linear in (source.qkv, source.out, source.up, source.down)),
+        activation=c.ACTIVATIONS[source.activation],
+    )
+    if isinstance(mixer, Heads):
+        native.heads, projected, mixed = heads(mixer), mixer.qkv_width, mixer.queries * mixer.dim
+    else:
+        spec = mixer.spec
+        native.rule, projected = rule(mixer), spec.projected
+        mixed = spec.value_heads * spec.value_dim
+    shapes = [(source.qkv, width, projected), (source.out, mixed, width)]
+    if source.gate is not None:
+        native.gate = source.gate.weight.native
+        shapes.append((source.gate, width, mixed))
+    if source.router is not None:
+        native.router = router(source.router, source.up, source.down)
+        require(source.up.inputs == width, "a layer's experts have another width")
+    else:
+        shapes += [(source.up, width, source.down.inputs), (source.down, source.up.outputs, width)]
+    chained = all((x.inputs, x.outputs) == (inputs, outputs) for x, inputs, outputs in shapes)
+    require(chained, "a layer's weights do not chain")
+    return native
+
+
+def decoder(
+    layers: Sequence[FusedLayer], kept: Sequence[LayerCache | LayerState], cache_dtype: torch.dtype
+) -> tuple[Array[c.Layer], Array[c.Kept]]:
+    """The library plans each kind of work once, for the first layer that has it."""
+    native, memory = (c.Layer * len(layers))(*map(layer, layers)), (c.Kept * len(layers))()
+    shapes: defaultdict[str, set[object]] = defaultdict(set)
+    for i, (source, own) in enumerate(zip(layers, kept, strict=True)):
+        shapes["width"].add(source.qkv.inputs)
+        if isinstance(source.heads, Heads) and isinstance(own, LayerCache):
+            memory[i].cache = cache(own, native[i].heads, cache_dtype)
+            shapes["attention"].add((source.heads.queries, source.heads.dim, own.keys.shape))
+        elif isinstance(source.heads, DeltaRule) and isinstance(own, LayerState):
+            memory[i].state = state(own, source.heads.spec)
+            shapes["recurrence"].add((source.heads.spec, len(own.windows)))
+        else:
+            raise ValueError("a layer was given another kind's memory")
+        if (routing := source.router) is not None:
+            formats = (native[i].router.linear.format, native[i].up.format, native[i].down.format)
+            sizes = (routing.linear.outputs, routing.chosen, routing.shared, source.down.inputs)
+            shapes["experts"].add((formats, sizes))
+    require(all(len(found) == 1 for found in shapes.values()), "the layers differ in shape")
+    return native, memory
+
+
+def state_shapes(spec: RecurrentSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of one slot's window, and of its matrices."""
+    columns = spec.value_dim + -spec.value_dim % c.STATE_MULTIPLE
+    return (spec.taps - 1, spec.channels), (spec.value_heads, spec.key_dim * columns)
+
+
+def state(source: LayerState, spec: RecurrentSpec) -> c.State:
+    slots, (window, matrices) = len(source.windows), state_shapes(spec)
+    return c.State(
+        address(source.windows, slots, *window), address(source.matrices, slots, *matrices), slots
     )
 
 
@@ -81,14 +166,16 @@ def cache(source: LayerCache, of: c.Heads, dtype: torch.dtype) -> c.Cache:
     return c.Cache(keys, values, blocks, source.block_size, dtype != torch.float32)
 
 
-def batch(source: Batch, tokens: int, head_dim: int) -> c.Batch:
+def batch(source: Batch, tokens: int, head_dim: int | None) -> c.Batch:
+    """Without a `head_dim`, nothing rotates."""
     seqs, width = source.block_tables.shape
     return c.Batch(
         address(source.query_starts, seqs + 1, dtype=torch.int32),
         address(source.lengths, seqs, dtype=torch.int32),
         address(source.block_tables, seqs, width, dtype=torch.int32),
         address(source.slots, tokens, dtype=torch.int32),
-        *_angles(source.rotation, tokens, head_dim),
+        None if source.states is None else address(source.states, seqs, 2, dtype=torch.int32),
+        *((None, None) if head_dim is None else _angles(source.rotation, tokens, head_dim)),
         seqs,
         tokens,
         width,

@@ -3,6 +3,7 @@
 Activations are float32 throughout. A product converts its input to the weight's format itself.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +15,20 @@ from vlserve.kernels.cpu import library as c
 from vlserve.kernels.cpu.arguments import Packed, address, padded, require
 from vlserve.kernels.interface import (
     Batch,
-    DenseLayer,
+    DeltaRule,
     FusedDecoder,
+    FusedLayer,
     FusedVision,
     Heads,
     LayerCache,
+    LayerState,
     Linear,
     Norm,
     Rotation,
+    Router,
 )
 from vlserve.kernels.reference import Kernels
-from vlserve.spec import Activation
+from vlserve.spec import Activation, RecurrentSpec
 
 # For each `--dtype` or `--quantization`: its products, and the name that they go by.
 FORMATS = {
@@ -66,18 +70,26 @@ class CpuKernels(Kernels):
         return super().describe() | own
 
     def weight_bytes(self, stored: str) -> float:
-        return WEIGHT_BYTES[self._storage(stored == "bfloat16")]
+        return WEIGHT_BYTES[_storage(self._format, stored == "bfloat16")]
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Linear:
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        exact: bool = False,
+    ) -> Linear:
         rows, inputs = weight.shape
         require(rows > 0 and inputs > 0, "a weight is empty")
         require(inputs <= c.MOST_INPUTS, f"a weight with {inputs} inputs is over {c.MOST_INPUTS}")
         require(not (gated and rows % 2), "a gated weight has an odd number of rows")
         outputs = rows // 2 if gated else rows
-        bfloat16 = weight.dtype == torch.bfloat16 or self._format == c.Format.BFLOAT16
+        products = c.Format.FLOAT32 if exact else self._format
+        bfloat16 = weight.dtype == torch.bfloat16 or products == c.Format.BFLOAT16
         weight = weight.bfloat16().contiguous() if bfloat16 else self.place(weight)
         bias = None if bias is None else self.place(bias)
-        native = c.Linear(None, inputs, outputs, gated, self._storage(bfloat16))
+        native = c.Linear(None, inputs, outputs, gated, _storage(products, bfloat16))
         assert self._library is not None
         packed = Packed(self._arena.take(self._library.vl_packed_bytes(native)), native)
         native.data = packed.memory.data_ptr()
@@ -168,8 +180,50 @@ class CpuKernels(Kernels):
         self.tick()
         return out
 
-    def fuse_vision(self, layer: DenseLayer) -> FusedVision:
-        native = arguments.layer(layer)
+    def state_bytes(self, spec: RecurrentSpec) -> int:
+        return 4 * sum(map(math.prod, arguments.state_shapes(spec)))
+
+    def allocate_state(self, slots: int, spec: RecurrentSpec) -> LayerState:
+        windows, matrices = (
+            memory.allocate(4 * slots * math.prod(shape)).view(torch.float32).view(slots, *shape)
+            for shape in arguments.state_shapes(spec)
+        )
+        return LayerState(windows, matrices)
+
+    def delta_rule(
+        self, projected: Tensor, rule: DeltaRule, state: LayerState, batch: Batch
+    ) -> Tensor:
+        tokens, spec = len(projected), rule.spec
+        out = projected.new_empty(tokens, spec.value_heads * spec.value_dim)
+        self._call(
+            "vl_delta_rule",
+            4 * out.numel() * spec.key_dim,
+            address(projected, tokens, spec.projected),
+            arguments.rule(rule),
+            arguments.state(state, spec),
+            arguments.batch(batch, tokens, None),
+            out.data_ptr(),
+        )
+        return out
+
+    def experts(self, x: Tensor, router: Router, up: Linear, down: Linear) -> Tensor:
+        x = self.place(x)
+        out = torch.empty_like(x)
+        self._call(
+            "vl_experts",
+            3 * x.numel() * down.inputs * router.chosen,
+            address(x, len(x), up.inputs),
+            len(x),
+            arguments.router(router, up, down),
+            up.weight.native,
+            down.weight.native,
+            out.data_ptr(),
+        )
+        return out
+
+    def fuse_vision(self, layer: FusedLayer) -> FusedVision:
+        native, heads = arguments.layer(layer), layer.heads
+        assert isinstance(heads, Heads)
 
         def run(hidden: Tensor, starts: Sequence[int], rotation: Rotation | None) -> Tensor:
             hidden, tokens = self.place(hidden), len(hidden)
@@ -179,7 +233,7 @@ class CpuKernels(Kernels):
                 _work(layer, tokens, tokens),
                 address(hidden, tokens, layer.qkv.inputs),
                 native,
-                arguments.runs(runs, rotation, tokens, layer.heads.dim),
+                arguments.runs(runs, rotation, tokens, heads.dim),
                 self._narrow,
             )
             self.tick()
@@ -188,39 +242,28 @@ class CpuKernels(Kernels):
         return run
 
     def fuse_decoder(
-        self, layers: Sequence[DenseLayer], caches: Sequence[LayerCache]
+        self, layers: Sequence[FusedLayer], kept: Sequence[LayerCache | LayerState]
     ) -> FusedDecoder:
-        layers, caches = tuple(layers), tuple(caches)
-        native_layers = (c.Layer * len(layers))(*map(arguments.layer, layers))
-        native_caches = (c.Cache * len(layers))()
-        shapes = set()
-        for i, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
-            native_caches[i] = arguments.cache(cache, native_layers[i].heads, self._cache_dtype)
-            shapes.add((layer.qkv.inputs, layer.heads.queries, layer.heads.dim, cache.keys.shape))
-        require(len(shapes) == 1, "the decoder's layers differ in shape")
+        layers, kept = tuple(layers), tuple(kept)
+        native = arguments.decoder(layers, kept, self._cache_dtype)
+        head_dim = next((x.heads.dim for x in layers if isinstance(x.heads, Heads)), None)
 
         def decode(hidden: Tensor, batch: Batch, start: int, stop: int) -> Tensor:
-            # Naming `layers` and `caches` here keeps the memory behind the structures alive.
-            require(0 <= start <= stop <= len(caches), "there are no such layers")
+            # Naming `layers` and `kept` here keeps the memory behind the structures alive.
+            require(0 <= start <= stop <= len(kept), "there are no such layers")
             hidden, tokens = self.place(hidden), len(hidden)
             self._call(
                 "vl_decoder",
                 _work(layers[0], tokens, batch.max_length),
                 address(hidden, tokens, layers[0].qkv.inputs),
-                native_layers,
-                native_caches,
+                *native,
                 start,
                 stop,
-                arguments.batch(batch, tokens, layers[0].heads.dim),
+                arguments.batch(batch, tokens, head_dim),
             )
             return hidden
 
         return decode
-
-    def _storage(self, bfloat16: bool) -> c.Format:
-        """In float32, weights that are bfloat16 stay so: the same results from half the bytes."""
-        exact = bfloat16 and self._format == c.Format.FLOAT32
-        return c.Format.FLOAT32_FROM_BFLOAT16 if exact else self._format
 
     def _call(self, name: str, work: int, *values: Any) -> None:
         threads = torch.get_num_threads() if work > SMALL_WORK else 1
@@ -240,6 +283,11 @@ class CpuKernels(Kernels):
             self._tick_error = error
 
 
-def _work(layer: DenseLayer, tokens: int, keys: int) -> int:
+def _storage(products: c.Format, bfloat16: bool) -> c.Format:
+    """In float32, weights that are bfloat16 stay so: the same results from half the bytes."""
+    return c.Format.FLOAT32_FROM_BFLOAT16 if bfloat16 and products == c.Format.FLOAT32 else products
+
+
+def _work(layer: FusedLayer, tokens: int, keys: int) -> int:
     """Roughly, the multiply-adds of one layer."""
     return tokens * layer.qkv.inputs * (layer.qkv.outputs + 2 * layer.up.outputs + 2 * keys)

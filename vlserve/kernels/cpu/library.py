@@ -12,13 +12,15 @@ import torch  # noqa: F401
 
 log = logging.getLogger(__name__)
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 INSTRUCTION_SETS = ("avx512", "avx2")
 FOLDER = Path(__file__).parent / "native"
 LARGEST_HEAD = 256
+MOST_TAPS = 8
+STATE_MULTIPLE = 32
 # Rounding lengthens a row. Past this many inputs, an integer sum could leave its 32 bits.
 MOST_INPUTS = 2**18
-ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4, "sigmoid": 5}
 
 Tick = ctypes.CFUNCTYPE(None)
 
@@ -57,11 +59,25 @@ class Heads(Structure):
     _fields_ = _fields(c_int, "queries kv dim") + _fields(Norm, "q_norm k_norm")
 
 
+class DeltaRule(Structure):
+    _fields_ = [
+        *_fields(c_void_p, "taps rates rate_bias"),
+        ("norm", Norm),
+        *_fields(c_int, "key_heads value_heads key_dim value_dim tap_count"),
+    ]
+
+
+class Router(Structure):
+    _fields_ = [("linear", Linear), *_fields(c_int, "chosen shared")]
+
+
 class Layer(Structure):
     _fields_ = [
-        *_fields(Norm, "attention_norm mlp_norm"),
-        *_fields(Linear, "qkv out up down"),
+        *_fields(Norm, "mixer_norm mlp_norm"),
+        *_fields(Linear, "qkv out up down gate"),
         ("heads", Heads),
+        ("rule", DeltaRule),
+        ("router", Router),
         ("activation", c_int),
     ]
 
@@ -70,9 +86,17 @@ class Cache(Structure):
     _fields_ = _fields(c_void_p, "keys values") + _fields(c_int, "blocks block_size narrow")
 
 
+class State(Structure):
+    _fields_ = [*_fields(c_void_p, "windows matrices"), ("slots", c_int)]
+
+
+class Kept(Structure):
+    _fields_ = [("cache", Cache), ("state", State)]
+
+
 class Batch(Structure):
     _fields_ = [
-        *_fields(c_void_p, "query_starts lengths tables slots cos sin"),
+        *_fields(c_void_p, "query_starts lengths tables slots states cos sin"),
         *_fields(c_int, "seqs tokens table_width"),
     ]
 
@@ -86,7 +110,9 @@ SIGNATURES: dict[str, list[type]] = {
     "vl_paged_attention": [c_void_p, Heads, Cache, Batch, c_void_p],
     "vl_vision_attention": [c_void_p, Heads, Batch, c_int, c_void_p],
     "vl_vision_block": [c_void_p, Layer, Batch, c_int],
-    "vl_decoder": [c_void_p, Layer, Cache, c_int, c_int, Batch],
+    "vl_delta_rule": [c_void_p, DeltaRule, State, Batch, c_void_p],
+    "vl_experts": [c_void_p, c_int, Router, Linear, Linear, c_void_p],
+    "vl_decoder": [c_void_p, Layer, Kept, c_int, c_int, Batch],
 }
 
 

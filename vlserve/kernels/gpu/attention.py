@@ -16,7 +16,7 @@ SEARCHED = tl.constexpr(256)
 
 
 @triton.jit
-def _locate(starts, count, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
+def locate(starts, count, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """A tile's run, the run's bounds, and the tile's first row within it.
 
     Run i owns the tiles from starts[i] * GROUP // ROWS + i on. That is enough for any lengths, and
@@ -78,7 +78,7 @@ def paged_prefill(
     # Later tiles see more keys, so they start first.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = tl.program_id(1)
-    seq, start, stop, first = _locate(query_starts, seqs, tile, GROUP, ROWS)
+    seq, start, stop, first = locate(query_starts, seqs, tile, GROUP, ROWS)
     count = stop - start
     if (first >= count * GROUP) | (count < SHORTEST):
         return
@@ -177,7 +177,7 @@ def vision(
 
     A head is cut in two powers of two, MAIN and TAIL: 80 costs 64 + 16, where padding costs 128.
     """
-    _, start, stop, first = _locate(starts, runs, tl.program_id(0), 1, ROWS)
+    _, start, stop, first = locate(starts, runs, tl.program_id(0), 1, ROWS)
     if start + first >= stop:
         return
     head = tl.program_id(1) * DIM

@@ -10,7 +10,7 @@ from torch import Tensor
 from vlserve.kernels.reference import Kernels
 
 # The reference versions of these read the device's memory, which a CUDA graph cannot do.
-SYNCHRONOUS = frozenset({"rotate_and_cache", "paged_attention"})
+SYNCHRONOUS = frozenset({"rotate_and_cache", "paged_attention", "delta_rule", "experts"})
 
 
 class GpuKernels(Kernels):

@@ -44,6 +44,8 @@ def activate(
     x = tl.load(row + columns, live, 0.0).to(tl.float32)
     if KIND == "silu":
         y = x * tl.sigmoid(x)
+    elif KIND == "sigmoid":
+        y = tl.sigmoid(x)
     elif KIND == "quick_gelu":
         y = x * tl.sigmoid(1.702 * x)
     elif KIND == "gelu_tanh":

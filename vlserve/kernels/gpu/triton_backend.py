@@ -9,9 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlserve.kernels.gpu import attention, matmul, rowwise
+from vlserve.kernels.gpu import attention, experts, matmul, recurrence, rowwise
 from vlserve.kernels.gpu.base import GpuKernels
-from vlserve.kernels.interface import Batch, Heads, LayerCache, Linear, Norm, Rotation
+from vlserve.kernels.interface import (
+    Batch,
+    DeltaRule,
+    Heads,
+    LayerCache,
+    LayerState,
+    Linear,
+    Norm,
+    Rotation,
+    Router,
+)
 from vlserve.spec import Activation
 
 MIN_SPLITS = 4  # so that one long context among many short ones does not hold up the step
@@ -19,6 +29,11 @@ MAX_SPLITS = 32
 PROGRAMS_PER_MULTIPROCESSOR = 4
 ACTIVATION_COLUMNS = 1024
 SMALLEST_TILE = 16  # of a `tl.dot`
+CONVOLVED_ROWS = 8
+STATE_COLUMNS = 32  # of a state's matrix, in one program's registers
+# A chunk of this many tokens or more goes through the delta rule in tiles of SCANNED_ROWS.
+SHORTEST_SCAN = 8
+SCANNED_ROWS = 32
 
 
 class TritonKernels(GpuKernels):
@@ -27,6 +42,7 @@ class TritonKernels(GpuKernels):
     name = "triton"
     replaceable = frozenset(
         {"linear", "norm", "add_norm", "rotate_and_cache", "paged_attention", "vision_attention"}
+        | {"delta_rule", "experts"}
     )
 
     def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
@@ -198,6 +214,97 @@ class TritonKernels(GpuKernels):
             _scale(dim), QK_STRIDE=qk.shape[1] * heads * dim, V_STRIDE=3 * heads * dim,
             HEADS=heads, DIM=dim, MAIN=main, TAIL=tail, ROWS=rows, COLUMNS=columns,
             num_warps=8 if rows == 128 else 4, num_stages=2,
+        )  # fmt: skip
+        return out
+
+    def delta_rule(
+        self, projected: Tensor, rule: DeltaRule, state: LayerState, batch: Batch
+    ) -> Tensor:
+        if "delta_rule" in self.replaced:
+            return super().delta_rule(projected, rule, state, batch)
+        spec, projected = rule.spec, projected.contiguous()
+        tokens, seqs, heads = len(projected), len(batch.lengths), spec.value_heads
+        row = {"CHANNELS": spec.channels, "STRIDE": spec.projected}
+        mixed = projected.new_empty(tokens, spec.channels, dtype=torch.float32)
+        self.launch(
+            recurrence.convolve, (tokens // CONVOLVED_ROWS + seqs, 2 * spec.key_heads + heads),
+            projected, rule.taps, state.windows, mixed, batch.query_starts, batch.states, seqs,
+            KEY_HEADS=spec.key_heads, KEY_DIM=spec.key_dim, VALUE_DIM=spec.value_dim, **row,
+            PAST=spec.taps - 1, ROWS=CONVOLVED_ROWS,
+            PADDED=_padded(max(spec.key_dim, spec.value_dim)),
+        )  # fmt: skip
+        self._advance(projected, mixed, rule, state, batch)
+        out = projected.new_empty(tokens, heads * spec.value_dim)
+        self.launch(
+            recurrence.gated_norm, (tokens,),
+            projected, mixed, rule.norm.weight, out, rule.norm.eps,
+            HEADS=heads, VALUE_DIM=spec.value_dim, **row,
+            ROWS=_padded(heads), PADDED=_padded(spec.value_dim), num_warps=8,
+        )  # fmt: skip
+        return out
+
+    def _advance(
+        self, projected: Tensor, mixed: Tensor, rule: DeltaRule, state: LayerState, batch: Batch
+    ) -> None:
+        spec, tokens, seqs = rule.spec, len(mixed), len(batch.lengths)
+        inputs = (projected, mixed, rule.rates, rule.rate_bias)
+        shape = {
+            "KEY_HEADS": spec.key_heads, "KEY_DIM": spec.key_dim, "HEADS": spec.value_heads,
+            "CHANNELS": spec.channels, "STRIDE": spec.projected,
+            "PADDED": _padded(spec.key_dim, SMALLEST_TILE),
+        }  # fmt: skip
+        grid = (seqs, spec.value_heads, _tiles(spec.value_dim, STATE_COLUMNS))
+        # A tile's sums depend on where it starts, so deterministic kernels use none.
+        scans = batch.max_query >= SHORTEST_SCAN and not self.deterministic
+        self.launch(
+            recurrence.recur, grid, *inputs, state.matrices, batch.query_starts, batch.states,
+            SHORTEST_SCAN - 1 if scans else batch.max_query,
+            **shape, VALUE_DIM=spec.value_dim, COLUMNS=STATE_COLUMNS, num_stages=1,
+        )  # fmt: skip
+        if not scans:
+            return
+        inverses = mixed.new_empty(tokens, spec.value_heads, SCANNED_ROWS)
+        precision = "tf32" if self.dtype == torch.bfloat16 else "tf32x3"
+        self.launch(
+            recurrence.invert, (tokens // SCANNED_ROWS + seqs, spec.value_heads),
+            *inputs, inverses, batch.query_starts, seqs, SHORTEST_SCAN,
+            **shape, ROWS=SCANNED_ROWS, PRECISION=precision,
+        )  # fmt: skip
+        self.launch(
+            recurrence.scan, grid,
+            *inputs, inverses, state.matrices, batch.query_starts, batch.states, SHORTEST_SCAN,
+            **shape, VALUE_DIM=spec.value_dim, COLUMNS=STATE_COLUMNS,
+            ROWS=SCANNED_ROWS, PRECISION=precision, num_stages=1,
+        )  # fmt: skip
+
+    def experts(self, x: Tensor, router: Router, up: Linear, down: Linear) -> Tensor:
+        if "experts" in self.replaced:
+            return super().experts(x, router, up, down)
+        (tokens, width), total = x.shape, router.linear.outputs
+        picks, tile = router.chosen + router.shared, 128 // self.dtype.itemsize
+        chosen = x.new_empty(tokens * picks, dtype=torch.int32)
+        weights = x.new_empty(tokens * picks, dtype=torch.float32)
+        self.launch(
+            experts.route, (tokens,), self.linear(x, router.linear), chosen, weights,
+            TOTAL=total, CHOSEN=router.chosen, SHARED=router.shared,
+            PADDED=_padded(total), PICKS=_padded(picks), num_warps=1,
+        )  # fmt: skip
+        ranked, order = chosen.sort()
+        numbers = torch.arange(total + 1, dtype=torch.int32, device=x.device)
+        starts = torch.searchsorted(ranked, numbers, out_int32=True)
+        row_tiles = len(order) // tile + total
+        for linear, sharers in ((up, picks), (down, 1)):
+            outputs = linear.outputs // total
+            source, x = x.contiguous(), x.new_empty(len(order), outputs)
+            self.launch(
+                experts.multiply, (row_tiles * _tiles(outputs, tile),),
+                source, linear.weight, x, order, starts, TOTAL=total, INPUTS=linear.inputs,
+                OUTPUTS=outputs, SHARERS=sharers, GATED=linear.gated, TILE=tile, num_stages=3,
+            )  # fmt: skip
+        out = x.new_empty(tokens, width)
+        self.launch(
+            experts.combine, (tokens, _tiles(width, ACTIVATION_COLUMNS)), x, weights, out,
+            WIDTH=width, PICKS=picks, COLUMNS=ACTIVATION_COLUMNS,
         )  # fmt: skip
         return out
 

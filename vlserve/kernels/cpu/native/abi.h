@@ -2,11 +2,11 @@
 #pragma once
 #include <cstdint>
 
-constexpr int ABI_VERSION = 1;
+constexpr int ABI_VERSION = 2;
 
 enum Status { OK, NO_MEMORY, BAD_BATCH };
 enum Format { FLOAT32, FLOAT32_FROM_BFLOAT16, BFLOAT16, INT16, INT8 };
-enum Activation { NONE, SILU, GELU, GELU_TANH, QUICK_GELU };
+enum Activation { NONE, SILU, GELU, GELU_TANH, QUICK_GELU, SIGMOID };
 
 struct Context {
     int32_t threads;
@@ -30,10 +30,25 @@ struct Heads {
     Norm q_norm, k_norm;
 };
 
+struct DeltaRule {
+    const float* taps;  // null: the layer attends
+    const float *rates, *rate_bias;
+    Norm norm;
+    int32_t key_heads, value_heads, key_dim, value_dim, tap_count;
+};
+
+struct Router {
+    Linear linear;
+    int32_t chosen, shared;  // none chosen: the MLP is dense
+};
+
 struct Layer {
-    Norm attention_norm, mlp_norm;
+    Norm mixer_norm, mlp_norm;
     Linear qkv, out, up, down;
+    Linear gate;  // no data: none
     Heads heads;
+    DeltaRule rule;
+    Router router;
     int32_t activation;
 };
 
@@ -44,8 +59,19 @@ struct Cache {
     int32_t narrow;  // 16 bits an element
 };
 
+struct State {
+    float *windows, *matrices;
+    int32_t slots;
+};
+
+// A layer has one of the two.
+struct Kept {
+    Cache cache;
+    State state;
+};
+
 struct Batch {
-    const int32_t *query_starts, *lengths, *tables, *slots;
+    const int32_t *query_starts, *lengths, *tables, *slots, *states;
     const float *cos, *sin;  // null: no rotation
     int32_t seqs, tokens, table_width;
 };

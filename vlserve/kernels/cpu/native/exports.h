@@ -99,17 +99,44 @@ EXPORT int vl_vision_block(const Context& context, float* hidden, const Layer& l
     if (runs.tokens == 0) return OK;
     return guarded([&](Scratch& scratch) {
         VisionBatch vision(scratch, runs, layer.heads, narrow);
-        run_layers(context, scratch, hidden, &layer, &vision.cache, 1, vision.batch, false);
+        Kept kept{vision.cache};
+        run_layers(context, scratch, hidden, &layer, &kept, 1, vision.batch, false);
     });
 }
 
-// The caches of all layers have one shape.
-EXPORT int vl_decoder(const Context& context, float* hidden, const Layer* layers,
-                      const Cache* caches, int start, int stop, const Batch& batch) {
-    if (batch.tokens == 0 || start == stop) return OK;
-    if (!is_valid(batch, caches[start])) return BAD_BATCH;
+EXPORT int vl_delta_rule(const Context& context, const float* projected, const DeltaRule& rule,
+                         const State& state, const Batch& batch, float* out) {
+    if (!is_valid(batch, state)) return BAD_BATCH;
     return guarded([&](Scratch& scratch) {
-        run_layers(context, scratch, hidden, layers + start, caches + start, stop - start, batch,
-                   true);
+        Recurrence recurrence(batch, 0, batch.tokens);
+        float* mixed = scratch.take<float>(Recurrence::scratch_size(rule, batch.tokens));
+        run_team(context, [&](Worker& worker) {
+            recurrence.run(worker, projected, rule, state, mixed, out);
+        });
+    });
+}
+
+EXPORT int vl_experts(const Context& context, const float* x, int rows, const Router& router,
+                      const Linear& up, const Linear& down, float* out) {
+    if (rows == 0) return OK;
+    return guarded([&](Scratch& scratch) {
+        Experts experts(scratch, context.threads, rows, router, up, down);
+        run_team(context, [&](Worker& worker) {
+            experts.run(worker, x, {}, router, up, SILU, down, {out});
+        });
+    });
+}
+
+// All caches have one shape, and so have all states.
+EXPORT int vl_decoder(const Context& context, float* hidden, const Layer* layers, const Kept* kept,
+                      int start, int stop, const Batch& batch) {
+    if (batch.tokens == 0 || start == stop) return OK;
+    const Layer *first = layers + start, *end = layers + stop;
+    int attends = std::find_if_not(first, end, recurs) - layers;
+    if (attends < stop && !is_valid(batch, kept[attends].cache)) return BAD_BATCH;
+    int recurrent = std::find_if(first, end, recurs) - layers;
+    if (recurrent < stop && !is_valid(batch, kept[recurrent].state)) return BAD_BATCH;
+    return guarded([&](Scratch& scratch) {
+        run_layers(context, scratch, hidden, first, kept + start, stop - start, batch, true);
     });
 }

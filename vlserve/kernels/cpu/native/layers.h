@@ -1,51 +1,130 @@
-// Whole transformer layers in one parallel region.
+// Whole layers in one parallel region.
 #pragma once
+#include <optional>
+
 #include "attention.h"
-#include "product.h"
+#include "experts.h"
+#include "recurrence.h"
 
-// Runs `count` layers with the same heads and width on the residual stream, in place.
-inline void run_layers(const Context& context, Scratch& scratch, float* hidden, const Layer* layers,
-                       const Cache* caches, int count, const Batch& batch, bool causal) {
-    const Heads& heads = layers[0].heads;
-    int64_t width = layers[0].qkv.inputs, widest = 0, partial_size = 0;
-    int length = run_length(batch.tokens, context.threads);
-    auto rows_from = [&](int first) { return std::min(length, batch.tokens - first); };
+inline bool recurs(const Layer& layer) { return layer.rule.taps; }
+inline bool routes(const Layer& layer) { return layer.router.chosen; }
 
-    std::vector<const Linear*> linears;
-    for (const Layer* layer = layers; layer < layers + count; layer++) {
-        linears.insert(linears.end(), {&layer->qkv, &layer->out, &layer->up, &layer->down});
-        widest = std::max<int64_t>({widest, layer->qkv.outputs, layer->up.outputs});
+// Runs layers on the residual stream, in place. Those of one kind have the same heads or experts.
+class Layers {
+public:
+    Layers(const Context& context, Scratch& scratch, const Layer* layers, int count,
+           const Batch& batch, bool causal)
+        : layers(layers),
+          count(count),
+          batch(batch),
+          length(run_length(batch.tokens, context.threads)),
+          width(layers[0].qkv.inputs) {
+        int64_t widest = 0, held_size = 0, partial_size = 0;
+        std::vector<const Linear*> linears;
+        for (const Layer* layer = layers; layer < layers + count; layer++) {
+            linears.insert(linears.end(), {&layer->qkv, &layer->out});
+            widest = std::max<int64_t>(widest, layer->qkv.outputs);
+            if (!routes(*layer)) {
+                linears.insert(linears.end(), {&layer->up, &layer->down});
+                widest = std::max<int64_t>(widest, layer->up.outputs);
+            } else if (!experts) {
+                experts.emplace(scratch, context.threads, batch.tokens, layer->router, layer->up,
+                                layer->down);
+            }
+            if (layer->gate.data) linears.push_back(&layer->gate);
+            if (recurs(*layer) && recurrences.empty()) {
+                each_run([&](int first, int rows) {
+                    recurrences.emplace_back(batch, first, rows);
+                    partial_size =
+                        std::max(partial_size, Recurrence::scratch_size(layer->rule, rows));
+                });
+            } else if (!recurs(*layer) && attentions.empty()) {
+                each_run([&](int first, int rows) {
+                    attentions.emplace_back(batch, layer->heads, causal, first, rows,
+                                            context.threads);
+                    partial_size =
+                        std::max(partial_size, attentions.back().scratch_size(layer->heads));
+                });
+            }
+            int64_t held_rows = recurs(*layer) ? length : batch.tokens;
+            held_size = std::max(held_size, held_rows * layer->out.inputs);
+        }
+        multiplier.emplace(scratch, context.threads, length, linears);
+        between = scratch.take<float>(length * widest);
+        held = scratch.take<float>(held_size);
+        partials = scratch.take<float>(partial_size);
     }
-    std::vector<Attention> plans;
-    for (int first = 0; first < batch.tokens; first += length) {
-        plans.emplace_back(batch, heads, causal, first, rows_from(first), context.threads);
-        partial_size = std::max(partial_size, plans.back().scratch_size(heads));
-    }
-    Multiplier multiplier(scratch, context.threads, length, linears);
-    float* between = scratch.take<float>(length * widest);
-    float* queries = scratch.take<float>(int64_t(batch.tokens) * heads.queries * heads.dim);
-    float* partials = scratch.take<float>(partial_size);
 
-    run_team(context, [&](Worker& worker) {
+    void run(Worker& worker, float* hidden, const Kept* kept) const {
         for (int index = 0; index < count; index++) {
             const Layer& layer = layers[index];
-            for (int first = 0; first < batch.tokens; first += length) {
-                int rows = rows_from(first);
-                multiplier.run(worker, hidden + first * width, rows, layer.attention_norm,
-                               layer.qkv, {between});
-                rotate_and_cache(worker, between, first, rows, layer.heads, caches[index], batch,
-                                 queries);
-            }
-            for (int first = 0; first < batch.tokens; first += length) {
-                int rows = rows_from(first);
+            if (!recurs(layer)) project(worker, hidden, layer, kept[index].cache);
+            each_run([&](int first, int rows) {
                 float* stream = hidden + first * width;
-                plans[first / length].run(worker, queries, layer.heads, caches[index], partials,
-                                          between);
-                multiplier.run(worker, between, rows, {}, layer.out, {stream, NONE, true});
-                multiplier.run(worker, stream, rows, layer.mlp_norm, layer.up,
-                               {between, layer.activation});
-                multiplier.run(worker, between, rows, {}, layer.down, {stream, NONE, true});
+                if (recurs(layer)) recur(worker, stream, first, rows, layer, kept[index].state);
+                else attend(worker, stream, first, rows, layer, kept[index].cache);
+                if (routes(layer)) return;
+                multiplier->run(worker, stream, rows, layer.mlp_norm, layer.up,
+                                {between, layer.activation});
+                multiplier->run(worker, between, rows, {}, layer.down, {stream, NONE, ADD});
+            });
+            // All rows at once, so that each expert is read once.
+            if (routes(layer)) {
+                experts->run(worker, hidden, layer.mlp_norm, layer.router, layer.up,
+                             layer.activation, layer.down, {hidden, NONE, ADD});
             }
         }
-    });
+    }
+
+private:
+    template <class F>
+    void each_run(F f) const {
+        for (int first = 0; first < batch.tokens; first += length)
+            f(first, std::min(length, batch.tokens - first));
+    }
+
+    // A tower's token sees later ones, so every key is stored before any query runs.
+    void project(Worker& worker, const float* hidden, const Layer& layer,
+                 const Cache& cache) const {
+        each_run([&](int first, int rows) {
+            multiplier->run(worker, hidden + first * width, rows, layer.mixer_norm, layer.qkv,
+                            {between});
+            rotate_and_cache(worker, between, first, rows, layer.heads, cache, batch, held);
+        });
+    }
+
+    void attend(Worker& worker, float* stream, int first, int rows, const Layer& layer,
+                const Cache& cache) const {
+        attentions[first / length].run(worker, held, layer.heads, cache, partials, between);
+        if (layer.gate.data) {
+            multiplier->run(worker, stream, rows, layer.mixer_norm, layer.gate,
+                            {between, SIGMOID, MULTIPLY});
+        }
+        multiplier->run(worker, between, rows, {}, layer.out, {stream, NONE, ADD});
+    }
+
+    void recur(Worker& worker, float* stream, int first, int rows, const Layer& layer,
+               const State& state) const {
+        multiplier->run(worker, stream, rows, layer.mixer_norm, layer.qkv, {between});
+        recurrences[first / length].run(worker, between, layer.rule, state, partials, held);
+        multiplier->run(worker, held, rows, {}, layer.out, {stream, NONE, ADD});
+    }
+
+    const Layer* layers;
+    int count;
+    const Batch& batch;
+    int length;
+    int64_t width;
+    std::vector<Attention> attentions;  // one for each run of rows
+    std::vector<Recurrence> recurrences;
+    std::optional<Multiplier> multiplier;
+    std::optional<Experts> experts;
+    float *between, *partials;
+    float* held;  // the queries of all tokens, or a run's results of the recurrence
+};
+
+inline void run_layers(const Context& context, Scratch& scratch, float* hidden, const Layer* layers,
+                       const Kept* kept, int count, const Batch& batch, bool causal) {
+    Layers plan(context, scratch, layers, count, batch, causal);
+    run_team(context, [&](Worker& worker) { plan.run(worker, hidden, kept); });
 }

@@ -82,10 +82,13 @@ inline const Words* unpack(const Words* w, int words, Words* copy) {
     return copy;
 }
 
+// What a result does to the number that is in its place.
+enum Combine { REPLACE, ADD, MULTIPLY };
+
 struct Output {
     float* rows;
     int activation = NONE;
-    bool add = false;
+    Combine combine = REPLACE;
 };
 
 // Another core may hold the lines that a tile will write. They arrive while it multiplies.
@@ -111,7 +114,9 @@ void finish_tile(const Words* sums, int rows, const RowScale* scales, const Word
             return fma(sum * scales[r].scale, Floats(header[c]), Floats(header[2 + c]));
         };
         auto write = [&](int at, Floats y) {
-            store_first(out + at, output.add ? y + load_first(out + at, left - at) : y, left - at);
+            if (output.combine == ADD) y += load_first(out + at, left - at);
+            if (output.combine == MULTIPLY) y *= load_first(out + at, left - at);
+            store_first(out + at, y, left - at);
         };
         Floats first = activate(value(0), output.activation);
         write(0, linear.gated ? first * value(1) : first);
@@ -136,22 +141,26 @@ public:
 
     void run(Worker& worker, const float* x, int rows, const Norm& norm, const Linear& linear,
              const Output& output) const {
-        with_weights(linear.format,
-                     [&](auto w) { run<decltype(w)>(worker, x, rows, norm, linear, output); });
+        worker.phase(rows,
+                     [&](int64_t r) { encode(worker, x + r * linear.inputs, r, norm, linear); });
+        int block = round_up(pieces(rows, pieces(rows, BLOCK_ROWS)), TILE_ROWS);
+        int panels = Packed(linear).panels;
+        worker.phase(pieces(rows, block) * panels, [&](int task) {
+            int first = task / panels * block;
+            multiply(worker, linear, task % panels, first, std::min(block, rows - first), output);
+        });
     }
 
-private:
-    template <class W>
-    void run(Worker& worker, const float* x, int rows, const Norm& norm, const Linear& linear,
-             const Output& output) const {
-        using Math = typename W::Math;
-        Packed packed(linear);
-        worker.phase(rows, [&](int64_t r) {
-            float* row = row_copies + worker.id * most_inputs;
-            normalize(x + r * linear.inputs, linear.inputs, norm, row);
-            int padded = prepare_row<W>(row, linear.inputs);
+    // Makes `x` row `r` of the next product.
+    void encode(const Worker& worker, const float* x, int64_t r, const Norm& norm,
+                const Linear& linear) const {
+        float* row = row_copies + worker.id * most_inputs;
+        normalize(x, linear.inputs, norm, row);
+        int64_t at = (r - r % TILE_ROWS) * Packed(linear).words + r % TILE_ROWS * LINE;
+        with_weights(linear.format, [&](auto w) {
+            using Math = typename decltype(w)::Math;
+            int padded = prepare_row<decltype(w)>(row, linear.inputs);
             float step = Math::PEAK ? step_size(row, padded, Math::PEAK, Math::LENGTH) : 1;
-            int64_t at = (r - r % TILE_ROWS) * packed.words + r % TILE_ROWS * LINE;
             if constexpr (Math::GROUPED) {
                 scales[r] = encode_groups<Math>(row, padded, step, encoded + at,
                                                 groups + at / GROUP_WORDS, LINES);
@@ -159,14 +168,18 @@ private:
                 scales[r] = encode_row<Math>(row, padded, step, encoded + at, LINES);
             }
         });
-        int block = round_up(pieces(rows, pieces(rows, BLOCK_ROWS)), TILE_ROWS);
-        worker.phase(pieces(rows, block) * packed.panels, [&](int task) {
-            int first = task / packed.panels * block;
-            multiply_panel<W>(packed, task % packed.panels, first, std::min(block, rows - first),
-                              linear, output, panel_copies + worker.id * 2 * PIECE_WORDS);
+    }
+
+    // One panel times up to BLOCK_ROWS encoded rows, the first of which starts a tile.
+    void multiply(const Worker& worker, const Linear& linear, int panel, int first, int rows,
+                  const Output& output) const {
+        with_weights(linear.format, [&](auto w) {
+            multiply_panel<decltype(w)>(Packed(linear), panel, first, rows, linear, output,
+                                        panel_copies + worker.id * 2 * PIECE_WORDS);
         });
     }
 
+private:
     template <class W>
     void multiply_panel(const Packed& packed, int panel, int first, int rows, const Linear& linear,
                         const Output& output, Words* copy) const {

@@ -63,6 +63,7 @@ __attribute__((always_inline)) inline Floats activate(Floats x, int activation) 
         case GELU_TANH:
             return times_sigmoid(x, x * fma(x * x, splat(.07135481f), splat(1.5957691f)));
         case QUICK_GELU: return times_sigmoid(x, x * 1.702f);
+        case SIGMOID: return times_sigmoid(splat(1), x);
         default: return x;
     }
 }
