@@ -33,6 +33,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Literal["int8"] | None = None
     chat_template: str | None = None
+    # These are vLLM's and SGLang's names, and all mean reasoning between <think> and </think>.
+    reasoning_parser: (
+        Literal["qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1", "glm45"] | None
+    ) = None
     seed: int | None = None
     threads: Count | None = None
 

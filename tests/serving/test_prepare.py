@@ -12,6 +12,7 @@ from vlserve.errors import ApiError
 from vlserve.protocols.openai import read
 from vlserve.serving import grammar
 from vlserve.serving.prepare import Preparer
+from vlserve.types import NoRepeat, RepetitionDetection
 
 QWEN_DEFAULTS = {"temperature": 0.1, "top_p": 0.001, "top_k": 1, "repetition_penalty": 1.05}
 NUMBER = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
@@ -161,3 +162,37 @@ async def test_a_slow_schema_is_refused_at_the_deadline(monkeypatch):
     fields = {f"p{i}": {"type": "string", "maxLength": 50 + i} for i in range(5000)}
     with pytest.raises(ApiError, match=r"over 0\.02 s to compile"):
         await draws(make(), structured_outputs={"json": {"properties": fields}})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"guided_regex": "\\d+"},
+        {"regex": "\\d+"},
+        {"guided_choice": ["12", "3"]},
+        {"guided_json": {"type": "integer"}},
+        {"json_schema": '{"type": "integer"}'},
+        {"guided_grammar": "start: /[0-9]+/"},
+    ],
+    ids=str,
+)
+async def test_every_spelling_of_a_format_binds(fields):
+    check = await fits(make(), **fields)
+    assert check("12") and not check("a")
+
+
+async def test_guards_bans_and_predictions_reach_the_engine():
+    preparer = make()
+    encode = preparer.tokenizer.encode
+    (params,) = await draws(
+        preparer,
+        bad_words=["QZ"],
+        allowed_token_ids=[7, 5, 7],
+        prediction={"type": "content", "content": [{"type": "text", "text": t} for t in "QZ"]},
+        repetition_detection={"max_pattern_size": 4, "min_count": 3},
+        vllm_xargs={"ngram_size": 30, "window_size": 90, "whitelist_token_ids": [5]},
+    )
+    assert params.bad_words == (tuple(encode("QZ")), tuple(encode(" QZ")))
+    assert (params.allowed_token_ids, params.prediction) == ((7, 5), tuple(encode("QZ")))
+    assert params.repetition_detection == RepetitionDetection(1, 4, 3)
+    assert params.no_repeat == NoRepeat(30, 90, (5,))

@@ -121,10 +121,12 @@ def _check(response: "httpx.Response") -> None:
 
 
 def _stream(client: "httpx.Client", request: Json) -> Iterator[str]:
-    with client.stream("POST", "/chat/completions", json=request) as response:
-        _check(response)
-        for data in _events(response):
-            if data == b"[DONE]":
+    from httpx_sse import connect_sse
+
+    with connect_sse(client, "POST", "/chat/completions", json=request) as source:
+        _check(source.response)
+        for data in (event.data for event in source.iter_sse()):
+            if data == "[DONE]":
                 return
             event = msgspec.json.decode(data)
             if "error" in event:
@@ -132,14 +134,6 @@ def _stream(client: "httpx.Client", request: Json) -> Iterator[str]:
             for choice in event["choices"]:
                 yield choice["delta"].get("content") or ""
     raise UsageError("The answer broke off: the server closed the stream.")
-
-
-def _events(response: "httpx.Response") -> Iterator[bytes]:
-    """Split as bytes: httpx's own lines also end at characters that JSON leaves unescaped."""
-    rest = b""
-    for chunk in response.iter_bytes():
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from (line[5:].strip() for line in lines if line.startswith(b"data:"))
 
 
 def _show(pieces: Iterator[str]) -> str:

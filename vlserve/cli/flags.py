@@ -25,6 +25,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "dtype": Flag(None, "The number format to compute in."),
         "quantization": Flag(None, "Quantise the weights while loading them."),
         "chat_template": Flag("TEMPLATE", "A Jinja file or text to use as the chat template."),
+        "reasoning_parser": Flag("NAME", "Give a chat's reasoning apart from its content."),
         "seed": Flag("INT", "Makes the seeds of requests that bring none repeatable."),
         "threads": Flag("N", "CPU threads for the model. Default: the usable cores."),
     },

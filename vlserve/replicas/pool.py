@@ -19,7 +19,7 @@ from vlserve.replicas.affinity import avoid, prefer
 from vlserve.replicas.replica import Parcel, Report
 from vlserve.serving.affinity import Homes, conversation_key
 from vlserve.serving.backend import Backend
-from vlserve.serving.events import Delta, Emit, Started
+from vlserve.serving.events import Emit, Started
 from vlserve.serving.request import Json, Request
 from vlserve.spec import Checkpoint
 from vlserve.supervisor.admission import Admission
@@ -126,7 +126,7 @@ class Pool(Backend):
                     for event in parcel.events:
                         if isinstance(event, Started) and event.seed is not None:
                             request.sampling.seed = event.seed  # it is on record, for any retry
-                        route.streamed |= request.stream and isinstance(event, Delta)
+                        route.streamed |= request.stream and not isinstance(event, Started)
                         await emit(event)
             finally:
                 self._homes.open -= {parcel.replica: 1}

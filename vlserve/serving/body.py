@@ -29,7 +29,10 @@ _LARGE = 1 << 20
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NOT_BRACKETS = bytes(set(range(256)) - set(_STEP))
 _WIDE_ESCAPE = re.compile(rb"\\u(?:[^0]|0[^0])")
-_SURROGATE = re.compile(rb"\\u[dD][89abAB]")
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_HALF_CHARACTER = re.compile(
+    rb"\\u(?:d[89ab]\w\w(?!\\ud[c-f])|d[c-f](?<!\\ud[89ab]\w\w\\ud[c-f])\w\w)", re.IGNORECASE
+)
 
 
 def too_large(limit: int) -> ApiError:
@@ -162,18 +165,27 @@ def _decode(data: bytes | bytearray) -> dict[str, Any]:
     try:
         body = msgspec.json.decode(memoryview(data)[start:])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if mended := _with_whole_characters(data):
+            return _decode(mended)
         cause = str(error).removeprefix("JSON is malformed: ").partition(" - at ")[0]
         at = re.search(r"\(byte (\d+)\)", cause)
         if not data:
             cause = "it is empty"
         elif at and data.startswith((b"NaN", b"Infinity"), start + int(at[1])):
             cause = f"NaN and Infinity are not numbers in JSON {at[0]}"
-        elif "truncated" in cause and _SURROGATE.search(data[-16:]):
-            cause = "it ends early, or holds half of a utf-16 surrogate pair"
         raise invalid(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
     if not isinstance(body, dict):
         raise invalid("The body must be a JSON object.", code="invalid_json")
     return body
+
+
+def _with_whole_characters(data: bytes | bytearray) -> bytes | None:
+    """With U+FFFD for each half of a character, if there is one. Cut UTF-16 has them."""
+    if not _SURROGATE.search(data):
+        return None
+    # After this, every backslash starts an escape.
+    mended, count = _HALF_CHARACTER.subn(rb"\\ufffd", data.replace(b"\\\\", rb"\u005c"))
+    return mended if count else None
 
 
 def convert(body: dict[str, Any], kind: type[T]) -> T:

@@ -1,42 +1,64 @@
 """One choice of an answer, from the engine's samples to deltas."""
 
-from vlserve.messages import Sample
+from collections.abc import Iterable, Iterator
+
+from vlserve import messages
 from vlserve.prompt.tokenizer import Tokenizer
+from vlserve.serving import reasoning
 from vlserve.serving.detokenize import Detokenizer
-from vlserve.serving.events import Delta, Score
+from vlserve.serving.events import Delta, Score, Usage
 from vlserve.serving.prepare import Prepared
+from vlserve.serving.request import Prompts
 
 
 class Choice:
-    def __init__(self, prepared: Prepared, index: int, tokenizer: Tokenizer) -> None:
-        sampling, draw, tools = prepared.sampling, prepared.draws[index], prepared.tools
+    def __init__(self, prepared: Prepared, index: int, tokenizer: Tokenizer, usage: Usage) -> None:
+        """Its tokens are added to `usage`."""
+        request, draw, form = prepared.request, prepared.draws[index], prepared.tool_format
+        sampling, tools = request.sampling, request.tools
         stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
-        self.tokens = 0
         self.stopped = False  # by its text, which the engine knows nothing of
         self._index = index
-        self._echo = draw.echo
+        self._usage = usage
+        self._echo, self._offset = draw.echo, len(draw.echo)
+        self._only_echo = isinstance(request.input, Prompts) and request.input.only_echo
         self._scored = draw.params.logprobs is not None
-        self._token_bytes = tokenizer.token_bytes
+        self._tokenizer = tokenizer
         keep_stop = sampling.include_stop_str_in_output
         self._silent = frozenset(() if keep_stop else draw.params.stop_token_ids)
+        tags = [form.OPEN, form.CLOSE] if tools else []
+        tags += [reasoning.OPEN, reasoning.CLOSE] if draw.split else []
         self._detokenizer = Detokenizer(
             tokenizer,
             [stop for stop in stops if stop],
             keep_stop=keep_stop,
             skip_special=sampling.skip_special_tokens,
-            visible=(prepared.tool_format.OPEN, prepared.tool_format.CLOSE) if tools else (),
+            visible=tags,
             min_tokens=sampling.min_tokens,
         )
-        self._calls = prepared.tool_format(tools) if tools else None
+        self._reasoning = reasoning.ReasoningParser(draw.split == "opened") if draw.split else None
+        self._shows_reasoning = request.reasoning.include
+        self._calls = form(tools) if tools else None
 
-    def feed(self, sample: Sample) -> Delta:
-        self.tokens += 1
-        delta = Delta(self._index, "", (sample.token,))
+    def feed(self, sample: messages.Sample) -> Delta:
+        if self._only_echo:
+            return Delta(self._index, self._echo)
+        usage, token = self._usage, sample.token
+        usage.completion_tokens += 1
+        usage.accepted_prediction_tokens += sample.accepted
+        usage.rejected_prediction_tokens += sample.rejected
+        delta = Delta(self._index, "", (token,))
         if self._scored:
-            delta.scores = [self._score(sample)]
-        if sample.token not in self._silent:
-            delta.text = self._detokenizer.feed(sample.token)
+            offset = self._offset + self._detokenizer.length
+            delta.scores = [_score(self._tokenizer, token, sample.logprob, sample.top, offset)]
+        if token not in self._silent:
+            delta.text = self._detokenizer.feed(token)
         self.stopped = bool(self._detokenizer.stop)
+        if self._reasoning is not None:
+            inside = self._reasoning.inside
+            thought, delta.text = self._reasoning.feed(delta.text)
+            delta.reasoning = thought if self._shows_reasoning else ""
+            usage.reasoning_tokens += inside or self._reasoning.inside
         if self._calls is not None:
             delta.text, delta.calls = self._calls.feed(delta.text)
             self.stopped |= self._calls.done
@@ -45,15 +67,39 @@ class Choice:
         return delta
 
     def finish(self, engines_reason: str | None) -> Delta:
+        if self._only_echo:
+            return Delta(self._index, finish="length")
         delta = Delta(self._index, self._detokenizer.flush(), stop=self._detokenizer.stop or None)
         delta.finish = "stop" if self.stopped else engines_reason
+        if self._reasoning is not None:
+            thought, delta.text = self._reasoning.finish(delta.text)
+            delta.reasoning = thought if self._shows_reasoning else ""
         if self._calls is not None:
             delta.text, delta.calls = self._calls.finish(delta.text)
             if delta.finish == "stop" and self._calls.called:
                 delta.finish = "tool_calls"
         return delta
 
-    def _score(self, sample: Sample) -> Score:
-        token, data = sample.token, self._token_bytes
-        top = [Score(other, data(other), logprob) for other, logprob in sample.top]
-        return Score(token, data(token), sample.logprob, top, self._detokenizer.length)
+
+def prompt_scores(
+    tokenizer: Tokenizer, first: int, rest: Iterable[messages.Score]
+) -> Iterator[Score]:
+    text = Detokenizer(tokenizer, skip_special=False)
+    yield _score(tokenizer, first, None, (), 0)
+    text.feed(first)
+    for token, logprob, rank, top in rest:
+        score = _score(tokenizer, token, logprob, top, text.length)
+        score.rank = rank
+        yield score
+        text.feed(token)
+
+
+def _score(
+    tokenizer: Tokenizer,
+    token: int,
+    logprob: float | None,
+    top: Iterable[tuple[int, float]],
+    offset: int,
+) -> Score:
+    data = tokenizer.token_bytes
+    return Score(token, data(token), logprob, [Score(t, data(t), p) for t, p in top], offset)

@@ -18,6 +18,7 @@ class StopStrings:
         self._keep = keep
         self._held = ""
         self.found = ""  # the stop string
+        self.rest = ""  # what came after it
 
     def feed(self, piece: str) -> str:
         if not self._held and self._initials.isdisjoint(piece):
@@ -26,7 +27,7 @@ class StopStrings:
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
-            self.found, self._held = text[start:end], ""
+            self.found, self.rest, self._held = text[start:end], text[end:], ""
             return text[: end if self._keep else start]
         cut = next((at for at in range(len(text)) if self._may_start(text, at)), len(text))
         self._held = text[cut:]

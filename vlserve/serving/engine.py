@@ -1,6 +1,7 @@
 """Our own engine as a backend: it prepares a request, submits its choices, and follows them."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -9,13 +10,15 @@ from vlserve.config import Settings
 from vlserve.journal.flight import FlightRecorder
 from vlserve.messages import Load
 from vlserve.serving.backend import Backend
-from vlserve.serving.choice import Choice
-from vlserve.serving.events import Emit, Started, Usage
+from vlserve.serving.choice import Choice, prompt_scores
+from vlserve.serving.events import Emit, PromptScored, Started, Usage
 from vlserve.serving.prepare import Preparer
 from vlserve.serving.request import Json, Request
 from vlserve.spec import Checkpoint
 from vlserve.supervisor.generation import Generation, Origin
 from vlserve.supervisor.supervisor import Supervisor
+
+SCORES_AT_ONCE = 64  # of a prompt, between turns of the event loop
 
 
 class EngineBackend(Backend):
@@ -66,22 +69,29 @@ class EngineBackend(Backend):
         await emit(Started(seed=prepared.seed, choices=len(draws), prompt_tokens=prompt_tokens))
         seeded = {**request.body, "seed": prepared.seed}
         origin = Origin(request.id, request.endpoint, seeded, request.files, request.arrival)
-        choices = [Choice(prepared, i, self._preparer.tokenizer) for i in range(len(draws))]
+        usage, tokenizer = Usage(prompt_tokens=prompt_tokens), self._preparer.tokenizer
+        choices = [Choice(prepared, index, tokenizer, usage) for index in range(len(draws))]
         submit, background = self.supervisor.submit, request.background
         generations: list[Generation] = []
         try:
             for draw in draws:
                 generations.append(submit(origin, draw.prompt, draw.params, background=background))
+            if request.prompt_logprobs is not None:
+                for index in range(len(draws)):
+                    await self._score_prompt(index, generations[index - index % n], emit)
             await _follow_all(choices, generations, emit)
         finally:
             for generation in generations:
                 generation.cancel()
-        usage = Usage(
-            prompt_tokens=prompt_tokens,
-            cached_tokens=sum(generation.cached_tokens for generation in generations[::n]),
-            completion_tokens=sum(choice.tokens for choice in choices),
-        )
+        usage.cached_tokens = sum(generation.cached_tokens for generation in generations[::n])
         await emit(usage)
+
+    async def _score_prompt(self, index: int, generation: Generation, emit: Emit) -> None:
+        first, rest = generation.prompt.token_ids[0], (await generation.peek()).prompt_scores
+        scores = prompt_scores(self._preparer.tokenizer, first, rest or ())
+        while some := list(itertools.islice(scores, SCORES_AT_ONCE)):
+            await emit(PromptScored(index, some))
+            await asyncio.sleep(0)
 
     async def tokenize(self, request: Request) -> Json:
         return await self._preparer.tokenize(request)
@@ -134,6 +144,8 @@ async def _follow(choice: Choice, generation: Generation, emit: Emit) -> None:
         await emit(delta)
         if choice.stopped:
             break
+        if delta.scores:  # writing out a backlog of them would hold the loop
+            await asyncio.sleep(0)
     delta = choice.finish(generation.finish_reason)
     if generation.scheduled_at is not None:
         delta.queued = generation.scheduled_at - generation.origin.arrival

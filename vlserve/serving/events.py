@@ -42,9 +42,17 @@ class Score(Struct, gc=False):
 
     token: int | None
     data: bytes  # which may be part of a character
-    logprob: float | None
+    logprob: float | None  # None for a prompt's first token
     top: Sequence["Score"] = ()
     offset: int = 0  # of its text, in characters
+    rank: int | None = None  # of a prompt's token: 1 is the likeliest
+
+
+class PromptScored(Struct):
+    """More of the scores of a choice's prompt. All of them come before its first `Delta`."""
+
+    index: int
+    scores: Sequence[Score]
 
 
 class Delta(Struct, gc=False):
@@ -68,10 +76,12 @@ class Usage(Struct, kw_only=True):
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
     extra: Extra | None = None
 
 
-Event = Started | Delta | Usage
+Event = Started | PromptScored | Delta | Usage
 Emit = Callable[[Event], Awaitable[None]]
 
 

@@ -14,7 +14,7 @@ from llguidance import regex_to_lark
 
 from vlserve.errors import ApiError, invalid
 from vlserve.prompt.tokenizer import Tokenizer
-from vlserve.serving import body
+from vlserve.serving import body, reasoning
 from vlserve.serving.lark import json_rule, literal
 from vlserve.serving.request import Format, Function, Json, Tools
 from vlserve.serving.tools import ToolFormat
@@ -89,6 +89,19 @@ def for_tools(
         rules += form.rules(f"f{i}", function.name, _arguments(function))
     source = write(_tag(form.OPEN, tokenizer), _tag(form.CLOSE, tokenizer))
     return Grammar(source, "tools", spelled_out=write(literal(form.OPEN), literal(form.CLOSE)))
+
+
+def after_reasoning(source: str, opened: bool, tokenizer: Tokenizer) -> str:
+    """The same grammar, after any reasoning. Unless it is `opened`, there may be none."""
+    opening, closing = _tag(reasoning.OPEN, tokenizer), _tag(reasoning.CLOSE, tokenizer)
+    lines = [
+        "start: thought BREAK? answer" if opened else f"start: ({opening} thought BREAK?)? answer",
+        f"thought{'' if closing.startswith('<[') else '[lazy]'}: TEXT {closing}",
+        r"TEXT: /(.|\n)*/",
+        r"BREAK: /\n\n?/",
+        f"answer: %lark {{\n{source}\n}}\n",
+    ]
+    return "\n".join(lines)
 
 
 def _arguments(function: Function) -> Json:

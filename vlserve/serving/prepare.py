@@ -1,5 +1,6 @@
 """From a request to prompts and sampling parameters. No engine is involved."""
 
+import asyncio
 import random
 from collections.abc import Callable, Sequence
 
@@ -10,15 +11,16 @@ from vlserve.config import Settings
 from vlserve.errors import ApiError, invalid
 from vlserve.messages import Capacity
 from vlserve.prompt.builder import Built, PromptBuilder
-from vlserve.serving import grammar
-from vlserve.serving.request import Json, Prompts, Request, Sampling, Tools
+from vlserve.serving import grammar, reasoning
+from vlserve.serving.request import Chat, Json, Prompts, Request
 from vlserve.serving.sampling import answer_length, choice_seed, sampling_params
 from vlserve.serving.tools import FORMATS, ToolFormat
 from vlserve.spec import Checkpoint
-from vlserve.types import Prompt, SamplingParams
+from vlserve.types import Prompt, SamplingParams, ThinkingBudget
 
 # /tokenize counts prompts that are too long to serve, which is what people ask it for.
 MAX_COUNTED_TOKENS = 1 << 18
+_CHARACTERS_PER_TOKEN = 8  # more than any usual text has
 _DESCRIBED = ("param", "kind", "width", "height", "tokens", "spans", "grid", "rows", "cols")
 
 
@@ -28,13 +30,13 @@ class Draw(Struct, frozen=True):
     prompt: Prompt
     params: SamplingParams
     echo: str = ""
+    split: reasoning.Start | None = None  # set if its reasoning is to be told from its text
 
 
 class Prepared(Struct, frozen=True, kw_only=True):
-    sampling: Sampling
+    request: Request
     seed: int
     draws: tuple[Draw, ...]  # `sampling.n` for each prompt in turn
-    tools: Tools | None
     tool_format: type[ToolFormat]
 
 
@@ -76,17 +78,19 @@ class Preparer:
         if tools:
             if tools.required:  # there is no text to stop, and a cut call would fit no schema
                 sampling = structs.replace(sampling, stop=[], stop_token_ids=[])
+                request = structs.replace(request, sampling=sampling)
             constraint = grammar.for_tools(tools, self._tool_format, self.tokenizer, constraint)
         source = constraint.source if constraint else None
-        params = sampling_params(sampling, self._checkpoint, request.logprobs, source)
+        params = sampling_params(request, self._checkpoint, source)
         if constraint:
             await self._checker.check(constraint)
         built = await self._build(request, self.max_model_len - 1)
+        if sampling.bad_words or request.prediction:
+            params = await asyncio.to_thread(self._with_words, params, request)
         return Prepared(
-            sampling=sampling,
+            request=request,
             seed=seed,
             draws=tuple(self._draws(request, built, params, seed)),
-            tools=tools,
             tool_format=self._tool_format,
         )
 
@@ -136,16 +140,61 @@ class Preparer:
             echoes = [p if isinstance(p, str) else decode(p, False) for p in request.input.prompts]
         draws = []
         for each, echo in zip(built, echoes, strict=True):
-            prompt = each.prompt
+            prompt = structs.replace(each.prompt, cache_salt=sampling.cache_salt)
             # The engine is sent a copy of the prompt for each choice.
             most = max(1, self._settings.max_queued_bytes // prompt.nbytes)
             if sampling.n > most:
                 raise invalid(f"With a prompt of this size, n can be at most {most}.", "n")
             length = answer_length(sampling, len(prompt.token_ids), self.max_model_len)
+            shared, split = self._with_reasoning(params, request, prompt)
             for index in range(sampling.n):
-                own = structs.replace(params, max_tokens=length, seed=choice_seed(seed, index))
-                draws.append(Draw(prompt, own, echo))
+                own = structs.replace(
+                    shared,
+                    max_tokens=length,
+                    seed=choice_seed(seed, index),
+                    prompt_logprobs=None if index else request.prompt_logprobs,
+                )
+                draws.append(Draw(prompt, own, echo, split))
         return draws
+
+    def _with_words(self, params: SamplingParams, request: Request) -> SamplingParams:
+        """Neither reaches the model, so control tokens in them are meant."""
+        encode, longest = self.tokenizer.encode, self.max_model_len
+        words = [space + w.lstrip() for w in request.sampling.bad_words for space in ("", " ")]
+        banned = dict.fromkeys(tuple(encode(word)) for word in words)
+        expected = encode(request.prediction[: _CHARACTERS_PER_TOKEN * longest])[:longest]
+        return structs.replace(
+            params, bad_words=tuple(filter(None, banned)), prediction=tuple(expected)
+        )
+
+    def _with_reasoning(
+        self, params: SamplingParams, request: Request, prompt: Prompt
+    ) -> tuple[SamplingParams, reasoning.Start | None]:
+        """With its budget, and its grammar put off. Also how to split the text, if at all."""
+        asked, parser, tokenizer = (
+            request.reasoning,
+            self._settings.reasoning_parser,
+            self.tokenizer,
+        )
+        separate = bool(parser or not asked.include) if asked.separate is None else asked.separate
+        separate &= isinstance(request.input, Chat)
+        if not separate and asked.budget is None:
+            return params, None
+        start = reasoning.start_of(prompt.token_ids, tokenizer)
+        if start == "closed":
+            return params, None
+        opened = start == "opened"
+        able = opened or tokenizer.token_id(reasoning.OPEN) is not None
+        if able and asked.budget is not None:
+            opening = tuple(tokenizer.encode(reasoning.OPEN))
+            closing = tuple(tokenizer.encode(reasoning.CLOSE))
+            budget = ThinkingBudget(asked.budget, opening, closing, opened)
+            params = structs.replace(params, thinking_budget=budget)
+        # Instruct models have the token too, and a grammar that offered it might get it.
+        if params.grammar and separate and (opened or (able and (parser or asked.wanted))):
+            later = grammar.after_reasoning(params.grammar, opened, tokenizer)
+            params = structs.replace(params, grammar=later)
+        return params, start if separate else None
 
 
 def _refuse_unsupported(request: Request) -> None:

@@ -5,16 +5,31 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from vlserve.types import NoRepeat
+
 MAX_N = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_TOKEN_LIST = 1024
+MAX_BAD_WORDS = 128
+MAX_PATTERN = 1024
 
 Json = dict[str, Any]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Length = Annotated[int, Meta(ge=1)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+TokenIds = Annotated[list[int], Meta(max_length=MAX_TOKEN_LIST)]
+Word = Annotated[str, Meta(pattern=r"\S", max_length=MAX_STOP_LENGTH)]
+PatternSize = Annotated[int, Meta(ge=0, le=MAX_PATTERN)]
 ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]+\Z", max_length=128)]
+
+
+class Repetition(Struct):
+    """The answer ends once it closes with `min_count` copies of one block of tokens."""
+
+    max_pattern_size: PatternSize = 0  # 0 is off
+    min_pattern_size: PatternSize = 0
+    min_count: Annotated[int, Meta(ge=0, le=1 << 20)] = 0
 
 
 class Sampling(Struct, kw_only=True):
@@ -35,10 +50,14 @@ class Sampling(Struct, kw_only=True):
         dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_TOKEN_LIST)
     ] = {}
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOPS)] = []
-    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_TOKEN_LIST)] = []
+    stop_token_ids: TokenIds = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    bad_words: Annotated[list[Word], Meta(max_length=MAX_BAD_WORDS)] = []
+    repetition_detection: Repetition | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
 
 class Chat(Struct, kw_only=True):
@@ -57,7 +76,8 @@ class Prompts(Struct, kw_only=True):
 
     prompts: list[str | list[int]]
     add_special_tokens: bool = True
-    echo: bool = False
+    echo: bool = False  # the answer starts with its prompt
+    only_echo: bool = False
 
 
 class Format(Struct):
@@ -83,12 +103,23 @@ class Tools(Struct, kw_only=True):
     parallel: bool = True
 
 
+class Reasoning(Struct, kw_only=True):
+    wanted: bool | None = None  # None leaves it to the chat template
+    budget: int | None = None  # in tokens
+    separate: bool | None = None  # from the text; None leaves it to --reasoning-parser
+    include: bool = True  # in the reply, once it is separate
+
+
 class Request(Struct, kw_only=True):
     input: Chat | Prompts
     sampling: Sampling
     format: Format | None = None
     tools: Tools | None = None
     logprobs: int | None = None  # how many alternatives to score; None scores nothing
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+    reasoning: Reasoning = field(default_factory=Reasoning)
+    no_repeat: NoRepeat | None = None
+    prediction: str = ""  # the answer that the client expects
     stream: bool = False  # events reach the client as they come, and cannot be taken back
     unsupported: dict[str, str] = {}  # fields that another engine may apply, and why ours cannot
 

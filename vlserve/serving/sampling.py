@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterable
 
 from vlserve.errors import invalid
-from vlserve.serving.request import Sampling
+from vlserve.serving.request import Repetition, Request, Sampling
 from vlserve.spec import Checkpoint
-from vlserve.types import SamplingParams
+from vlserve.types import RepetitionDetection, SamplingParams
 
 # Below these, sampling is the same as taking the likeliest token, and the arithmetic is unsafe.
 MIN_TEMPERATURE = 1e-5
@@ -23,10 +23,13 @@ _SHAPE = {"temperature", "top_p", "top_k"}
 
 
 def sampling_params(
-    sampling: Sampling, checkpoint: Checkpoint, logprobs: int | None, grammar: str | None
+    request: Request, checkpoint: Checkpoint, grammar: str | None
 ) -> SamplingParams:
-    """All but the seed and `max_tokens`, which differ between a request's choices."""
-    vocabulary = checkpoint.text.vocab_size
+    """All but what needs a tokenizer, and what differs between a request's choices."""
+    sampling, vocabulary = request.sampling, checkpoint.text.vocab_size
+    allowed = tuple(dict.fromkeys(sampling.allowed_token_ids or ()))
+    _check_ids(allowed, vocabulary, "allowed_token_ids")
+    _check_ids(request.no_repeat.whitelist if request.no_repeat else (), vocabulary, "vllm_xargs")
     _check_ids(sampling.logit_bias, vocabulary, "logit_bias")
     _check_ids(sampling.stop_token_ids, vocabulary, "stop_token_ids")
     if grammar is not None and (sampling.ignore_eos or sampling.min_tokens):
@@ -35,6 +38,10 @@ def sampling_params(
     stops = [*(() if sampling.ignore_eos else checkpoint.stop_token_ids), *sampling.stop_token_ids]
     if sampling.min_tokens and len(set(stops)) >= vocabulary:
         raise invalid("stop_token_ids leaves no token to reach min_tokens with.", "stop_token_ids")
+    if sampling.min_tokens and allowed and set(allowed) <= set(stops):
+        raise invalid(
+            "Every allowed token stops the answer before min_tokens.", "allowed_token_ids"
+        )
 
     given = {name: v for name in _OPENAI_DEFAULTS if (v := getattr(sampling, name)) is not None}
     # Mixing the two would let a checkpoint's top_k of 1 cancel the request's temperature.
@@ -54,8 +61,11 @@ def sampling_params(
         logit_bias=tuple(sampling.logit_bias.items()),
         min_tokens=sampling.min_tokens,
         stop_token_ids=tuple(dict.fromkeys(stops)),
-        logprobs=logprobs,
+        logprobs=request.logprobs,
         grammar=grammar,
+        allowed_token_ids=allowed,
+        no_repeat=request.no_repeat,
+        repetition_detection=_detection(sampling.repetition_detection),
     )
 
 
@@ -81,6 +91,15 @@ def choice_seed(seed: int, index: int) -> int:
     if index == 0:
         return seed
     return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest())
+
+
+def _detection(given: Repetition | None) -> RepetitionDetection | None:
+    if given is None or not given.max_pattern_size:
+        return None
+    if given.min_count < 2 or given.min_pattern_size > given.max_pattern_size:
+        message = "It needs a min_count of 2 or more, and min_pattern_size <= max_pattern_size."
+        raise invalid(f"Invalid repetition_detection. {message}", "repetition_detection")
+    return RepetitionDetection(given.min_pattern_size or 1, given.max_pattern_size, given.min_count)
 
 
 def _check_ids(ids: Iterable[int], vocabulary: int, param: str) -> None:

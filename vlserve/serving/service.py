@@ -12,7 +12,7 @@ from vlserve.served import Served
 from vlserve.serving.account import Account
 from vlserve.serving.backend import Backend
 from vlserve.serving.body import Body, BodyReader, parse
-from vlserve.serving.events import Delta, Emit, Event, Started
+from vlserve.serving.events import Delta, Emit, Event, Started, Usage
 from vlserve.serving.request import Json, Request
 from vlserve.serving.translator import Translator, Translators
 
@@ -189,7 +189,7 @@ class Service:
                 account.delta(event)
             elif isinstance(event, Started):
                 await account.started(event, request.sampling.n)
-            else:
+            elif isinstance(event, Usage):
                 account.usage(event)
             await emit(event)
 

@@ -86,6 +86,11 @@ class Generation:
         self.ended, self.outcome = True, outcome
         self._changed.set()
 
+    async def peek(self) -> Sample:
+        """The next sample, which stays unread."""
+        self._unread.appendleft(await anext(self))
+        return self._unread[0]
+
     def __aiter__(self) -> Self:
         return self
 

@@ -7,12 +7,23 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import msgspec
+from msgspec import structs
 
 from vlserve.errors import ApiError, invalid
 from vlserve.protocols.openai import schema
 from vlserve.protocols.openai.requests import read
-from vlserve.serving.events import Answer, Call, Delta, Event, Extra, Score, Started, Usage
-from vlserve.serving.request import Json, Request
+from vlserve.serving.events import (
+    Answer,
+    Call,
+    Delta,
+    Event,
+    Extra,
+    PromptScored,
+    Score,
+    Started,
+    Usage,
+)
+from vlserve.serving.request import Json, Prompts, Request
 from vlserve.serving.translator import Translator
 
 # What OpenAI reports for an impossible token: JSON has no infinity.
@@ -21,25 +32,33 @@ LEAST_LOGPROB = -9999.0
 _encode = msgspec.json.Encoder().encode
 
 
+class Columns:
+    """Lists by name, which grow encoded: as objects, scores take ten times the room."""
+
+    def __init__(self) -> None:
+        self._columns: defaultdict[str, bytearray] = defaultdict(lambda: bytearray(b"["))
+
+    def add(self, columns: Json) -> int:
+        """No list may be empty. Returns how many bytes they took."""
+        size = 0
+        for name, values in columns.items():
+            self._columns[name] += (encoded := _encode(values))[1:-1] + b","
+            size += len(encoded)
+        return size
+
+    def close(self) -> Json:
+        for column in self._columns.values():
+            column[-1:] = b"]"
+        return {name: msgspec.Raw(column) for name, column in self._columns.items()}
+
+
 class _Kept:
-    """One choice of a whole reply. Scores wait encoded: as objects they take ten times as much."""
+    """One choice of a whole reply."""
 
     def __init__(self) -> None:
         self.answer = Answer()
         self.extra = Extra()
-        self.columns: defaultdict[str, bytearray] = defaultdict(lambda: bytearray(b"["))
-
-    def add_scores(self, columns: Json) -> int:
-        size = 0
-        for name, values in columns.items():
-            self.columns[name] += (encoded := _encode(values))[1:-1] + b","
-            size += len(encoded)
-        return size
-
-    def scores(self) -> Json:
-        for column in self.columns.values():
-            column[-1:] = b"]"
-        return {name: msgspec.Raw(column) for name, column in self.columns.items()}
+        self.scores, self.prompt_scores = Columns(), Columns()
 
 
 class _OpenAI(Translator):
@@ -54,7 +73,9 @@ class _OpenAI(Translator):
         wire = request.sampling
         assert isinstance(wire, schema.Generate)
         self.streams = request.stream = request.stream and may_stream
-        self._token_ids = wire.return_token_ids
+        self._token_ids, self._prompt_logprobs = wire.return_token_ids, wire.prompt_logprobs
+        echoes = isinstance(request.input, Prompts) and request.input.echo
+        self._echo_logprobs = request.logprobs if echoes else None
         self._with_usage = bool(wire.stream_options and wire.stream_options.include_usage)
         self._head: Json = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -70,6 +91,8 @@ class _OpenAI(Translator):
     def add(self, event: Event) -> bytes:
         if isinstance(event, Delta):
             return self._chunk(event) if self.streams else self._keep(event)
+        if isinstance(event, PromptScored):
+            return self._prompt_scored(event.index, event.scores)
         if isinstance(event, Started):
             self._kept, self.held = defaultdict[int, _Kept](_Kept), 0
             # Clients' stream helpers need the choices to appear in order, whichever is first.
@@ -86,7 +109,10 @@ class _OpenAI(Translator):
             text, reasoning = answer.text.getvalue(), answer.reasoning.getvalue()
             delta = Delta(index, text, answer.tokens, reasoning, answer.calls)
             delta.finish, delta.extra = answer.finish, kept.extra
-            choices.append(self._choice(delta, kept.scores()))
+            choices.append(self._choice(delta, kept.scores.close()))
+            (self._head if self.endpoint == schema.CHAT else choices[-1]).update(
+                kept.prompt_scores.close()
+            )
             self._head |= kept.extra.reply
         return self._reply(choices)
 
@@ -104,6 +130,15 @@ class _OpenAI(Translator):
     def _openings(self, count: int) -> list[Json]:
         return []
 
+    def _prompt_scored(self, index: int, scores: Sequence[Score]) -> bytes:
+        if self._prompt_logprobs is not False and (index == 0 or self.endpoint != schema.CHAT):
+            ranked = [_ranked(score, self._prompt_logprobs) for score in scores]
+            self.held += self._kept[index].prompt_scores.add({"prompt_logprobs": ranked})
+        if self._echo_logprobs is None:
+            return b""
+        cut = [structs.replace(score, top=score.top[: self._echo_logprobs]) for score in scores]
+        return self.add(Delta(index, scores=cut))
+
     def _chunk(self, delta: Delta) -> bytes:
         said = delta.text or delta.reasoning or delta.calls or delta.finish
         if not (said or delta.scores or delta.extra or self._token_ids):
@@ -118,7 +153,7 @@ class _OpenAI(Translator):
         kept = self._kept[delta.index]
         self.held += kept.answer.add(delta)
         if delta.scores:
-            self.held += kept.add_scores(self._columns(delta.scores))
+            self.held += kept.scores.add(self._columns(delta.scores))
         if delta.extra:
             kept.extra.reply |= delta.extra.reply
             kept.extra.choice |= delta.extra.choice
@@ -186,7 +221,7 @@ class CompletionTranslator(_OpenAI):
         return {
             "tokens": [_label(score) for score in scores],
             "token_logprobs": [_finite(score) for score in scores],
-            "top_logprobs": [{_label(s): _finite(s) for s in (*each.top, each)} for each in scores],
+            "top_logprobs": [_top(score) for score in scores],
             "text_offset": [score.offset for score in scores],
         }
 
@@ -219,8 +254,22 @@ def _label(score: Score) -> str:
     return score.data.decode(errors="backslashreplace")
 
 
-def _finite(score: Score) -> float:
-    return LEAST_LOGPROB if score.logprob is None else max(LEAST_LOGPROB, score.logprob)
+def _finite(score: Score) -> float | None:
+    return None if score.logprob is None else max(LEAST_LOGPROB, score.logprob)
+
+
+def _top(score: Score) -> Json | None:
+    return None if score.logprob is None else {_label(s): _finite(s) for s in (*score.top, score)}
+
+
+def _ranked(score: Score, alternatives: int) -> Json | None:
+    """An entry of vLLM's `prompt_logprobs`, in which the prompt's own token comes first."""
+    if score.logprob is None:
+        return None
+    return {
+        str(each.token): {"logprob": _finite(each), "rank": rank, "decoded_token": _label(each)}
+        for rank, each in ((score.rank, score), *enumerate(score.top[:alternatives], 1))
+    }
 
 
 def _usage(usage: Usage) -> Json:
@@ -229,7 +278,11 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
+            "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+            "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+        },
     }
 
 

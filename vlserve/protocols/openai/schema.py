@@ -2,10 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from vlserve.serving.request import Function, Json, Length, Sampling, ToolName
+from vlserve.serving.request import Function, Json, Length, Sampling, TokenIds, ToolName
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -15,6 +14,9 @@ MAX_CHOICES = 256  # prompts times n
 MAX_TOOLS = 128
 MAX_LOGPROBS = 20
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Natural = Annotated[int, Meta(ge=0, le=1 << 31)]
+Options = Annotated[list[str], Meta(min_length=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
 # The prompt builder checks messages itself, so their schema here only describes them.
@@ -66,7 +68,7 @@ class StructuredOutputs(Struct):
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
-    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    choice: Options | None = None
     grammar: Annotated[str, Meta(description="In llguidance's dialect of Lark.")] | None = None
 
 
@@ -84,6 +86,54 @@ class NamedTool(Struct):
     type: Literal["function"] | None = None
 
 
+class AllowedTools(Struct):
+    tools: list[NamedTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ToolChoice(Struct):
+    """One function by name, or several."""
+
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class TextPart(Struct):
+    text: str
+
+
+class Prediction(Struct):
+    """The answer that is expected. It speeds up decoding, and changes no token."""
+
+    content: str | list[TextPart]
+    type: Literal["content"] = "content"
+
+
+class Xargs(Struct):
+    """No run of this many tokens comes twice: in all of the answer, or within a window."""
+
+    no_repeat_ngram_size: Natural | None = None
+    ngram_size: Natural | None = None
+    window_size: Natural | None = None
+    whitelist_token_ids: TokenIds | None = None
+
+
+class Thinking(Struct):
+    """As Anthropic, DeepSeek and SGLang spell it."""
+
+    type: str = "enabled"
+    budget_tokens: Natural | None = None
+
+
+class ReasoningOptions(Struct):
+    """As OpenRouter and SGLang spell it."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Natural | None = None
+    exclude: bool | None = None
+
+
 class Generate(Sampling, kw_only=True):
     """What both endpoints take."""
 
@@ -92,8 +142,20 @@ class Generate(Sampling, kw_only=True):
     stream_options: StreamOptions | None = None
     max_completion_tokens: Length | None = None
     return_token_ids: bool = False
+    prompt_logprobs: Alternatives | bool = False
+    prediction: Prediction | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1, le=1 << 31)] = -1
+    vllm_xargs: Xargs | None = None
+    no_repeat_ngram_size: Natural = 0
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    # Other spellings of `structured_outputs`.
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Options | None = None
+    guided_grammar: str | None = None
+    json_schema: Json | str | None = None
+    regex: str | None = None
 
 
 class ChatRequest(Generate, kw_only=True):
@@ -101,12 +163,18 @@ class ChatRequest(Generate, kw_only=True):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
     mm_processor_kwargs: Json | None = None
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
+    separate_reasoning: bool | None = None
+    enable_thinking: bool | None = None
+    thinking: Thinking | None = None
+    reasoning: ReasoningOptions | None = None
 
 
 class CompletionRequest(Generate, kw_only=True):
@@ -117,78 +185,3 @@ class CompletionRequest(Generate, kw_only=True):
     logprobs: Alternatives | bool = False
     echo: bool = False
     add_special_tokens: bool = True
-
-
-_USE_STRUCTURED = "use structured_outputs or response_format"
-# Fields of OpenAI's API and of other servers that would change the answer: the value that would
-# not, and what to do instead.
-_UNSUPPORTED: dict[str, tuple[Any, str]] = {
-    "allowed_token_ids": (None, "use logit_bias"),
-    "audio": (None, ""),
-    "bad_words": ([], "use logit_bias"),
-    "best_of": (1, "use n"),
-    "cache_salt": (None, "serve with --no-enable-prefix-caching"),
-    "chat_template": (None, "serve with --chat-template"),
-    "documents": ([], "put them in a message"),
-    "ebnf": (None, _USE_STRUCTURED),
-    "function_call": ("none", "use tool_choice"),
-    "functions": ([], "use tools"),
-    "grammar": ("", _USE_STRUCTURED),
-    "guided_choice": (None, _USE_STRUCTURED),
-    "guided_grammar": (None, _USE_STRUCTURED),
-    "guided_json": (None, _USE_STRUCTURED),
-    "guided_regex": (None, _USE_STRUCTURED),
-    "json_schema": (None, _USE_STRUCTURED),
-    "length_penalty": (1, ""),
-    "logits_processors": ([], ""),
-    "lora_path": (None, ""),
-    "media_io_kwargs": ({}, "use mm_processor_kwargs"),
-    "mirostat": (0, ""),
-    "modalities": (["text"], ""),
-    "moderation": (None, ""),
-    "no_stop_trim": (False, "use include_stop_str_in_output"),
-    "prompt_embeds": (None, ""),
-    "prompt_logprobs": (None, ""),
-    "reasoning_effort": ("none", "use chat_template_kwargs"),
-    "regex": (None, _USE_STRUCTURED),
-    "repeat_penalty": (1, "use repetition_penalty"),
-    "return_tokens_as_token_ids": (False, "use return_token_ids"),
-    "stop_regex": ([], "use stop"),
-    "suffix": ("", ""),
-    "truncate_prompt_tokens": (None, ""),
-    "typical_p": (1, ""),
-    "use_beam_search": (False, ""),
-    "verbosity": ("medium", ""),
-    "web_search_options": (None, ""),
-}
-_UNSUPPORTED_IN = {
-    ChatRequest: {**_UNSUPPORTED, "echo": (False, ""), "add_special_tokens": (False, "")},
-    CompletionRequest: {**_UNSUPPORTED, "tools": ([], f"use {CHAT}")},
-}
-
-
-def unsupported(body: Json, wire: ChatRequest | CompletionRequest) -> dict[str, str]:
-    """The fields that ask for what our engine does not do, each with its refusal."""
-    found = {}
-    for name in ("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
-        if wire.structured_outputs and body["structured_outputs"].get(name):
-            found[f"structured_outputs.{name}"] = f"structured_outputs.{name} is not supported."
-    if isinstance(wire, CompletionRequest) and wire.echo and wire.logprobs is not False:
-        found["echo"] = "echo with logprobs is not supported: the prompt's tokens are not scored."
-    table = _UNSUPPORTED_IN[type(wire)]
-    for name in sorted(table.keys() & body.keys()):
-        value, (neutral, advice) = body[name], table[name]
-        # Functions are refused, so "auto" has none to call.
-        harmless = (name, value) in (("best_of", wire.n), ("function_call", "auto"))
-        if not (value is None or harmless or _means(value, neutral)):
-            found[name] = f"{name} is not supported{': ' if advice else ''}{advice}."
-    return found
-
-
-def _means(value: Any, neutral: Any) -> bool:
-    if neutral is None:
-        return value is False
-    try:
-        return bool(msgspec.convert(value, type(neutral), strict=False) == neutral)
-    except msgspec.ValidationError:
-        return False

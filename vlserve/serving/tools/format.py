@@ -77,7 +77,7 @@ class ToolFormat(ABC):
         tag = StopStrings([self.OPEN])
         text = tag.feed(self._buffer)
         self._say(text)
-        self._buffer = self._buffer[len(text) + len(tag.found) :]
+        self._buffer = tag.rest + tag.flush()
         if tag.found:
             self._state = self._in_tag
         return bool(tag.found)
