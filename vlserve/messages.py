@@ -12,6 +12,8 @@ from vlserve.types import Prompt, SamplingParams
 FinishReason = Literal["stop", "length", "repetition"]
 RowError = Literal["non_finite", "grammar"]
 FaultKind = Literal["exception", "death", "hang", "stall", "starvation", "non_finite"]
+# What the engine was doing at a fault: taking in a request, running a step, or neither.
+Phase = Literal["intake", "step", "between"]
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -185,6 +187,16 @@ class Heartbeat(Struct, frozen=True, tag=True):
     """A slow step or load finished a bounded piece of work, or an idle engine was pinged."""
 
 
+class Taking(Struct, frozen=True, tag=True):
+    """Until `Taken`, the engine does nothing but take in this sequence."""
+
+    seq: int
+
+
+class Taken(Struct, frozen=True, tag=True):
+    seq: int
+
+
 class Load(Struct, frozen=True, array_like=True):
     """The scheduler's state, and its totals since the engine started."""
 
@@ -224,7 +236,7 @@ class Crashed(Struct, frozen=True, tag=True):
 
 
 ToEngine = Start | Submit | Abort | Rejoin | Ping
-FromEngine = Ready | Refused | Heartbeat | Step | Stepped | Idle | Crashed
+FromEngine = Ready | Refused | Heartbeat | Taking | Taken | Step | Stepped | Idle | Crashed
 
 
 class Fault(Struct, frozen=True, kw_only=True):
@@ -233,5 +245,6 @@ class Fault(Struct, frozen=True, kw_only=True):
     kind: FaultKind
     detail: str  # one line: the exception, the signal or the time without progress
     stack: str = ""
+    phase: Phase = "step"
     steps: tuple[int, ...] = ()  # the steps in flight
     seqs: tuple[int, ...] = ()  # those under suspicion; for `non_finite`, the rows at fault

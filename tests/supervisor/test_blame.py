@@ -84,3 +84,32 @@ def test_no_client_can_use_up_the_restarts():
             blame.advanced(harmless, 5)
             blame.forget(harmless)
         assert not blame.too_many_restarts()
+
+
+def test_requests_that_met_unrelated_kills_share_steps_again():
+    blame = Blame()
+    for position in range(10, 200, 10):
+        killed(blame, dict.fromkeys((1, 2), (position, position + 1)))
+        killed(blame, {3: (position, position + 1)})
+        for seq in (1, 2, 3):
+            assert blame.isolated(seq)
+            assert blame.advanced(seq, position + 1) and not blame.isolated(seq)
+
+
+def test_a_pair_that_is_killed_whenever_it_shares_a_step_stays_apart_for_ever_longer():
+    blame, kills = Blame(), 0
+    for position in range(1000):
+        if not blame.isolated(1):
+            kills += 1
+            killed(blame, dict.fromkeys((1, 2), (position, position + 1)))
+        for seq in (1, 2):
+            blame.advanced(seq, position + 1)
+    assert kills <= 6
+
+
+def test_restarts_between_which_clients_are_served_do_not_count():
+    blame = Blame()
+    for _ in range(3 * MAX_RESTARTS):
+        blame.served()
+        killed(blame, {})
+        assert not blame.too_many_restarts()

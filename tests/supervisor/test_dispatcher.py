@@ -68,3 +68,16 @@ def test_after_a_fault_outside_a_step_live_requests_come_back_before_batch_lines
     front.add(1), front.add(2), front.add(3, background=True)
     front.hang()
     assert [submit.seq for submit in front.sent] == [2]
+
+
+def test_a_fault_while_a_request_is_taken_in_is_not_charged_to_the_step_in_flight():
+    front = Front()
+    front.add(1)
+    front.dispatcher.planned(step_of(1), 0)
+    newcomer = front.add(2, max_tokens=5)
+    front.dispatcher.taking(2)
+    verdict = front.hang()
+    assert (verdict.fault.phase, verdict.suspects, verdict.accused) == ("intake", [newcomer], None)
+    assert [submit.isolated for submit in front.sent] == [False, True]
+    front.dispatcher.taking(2)
+    assert front.hang().accused is newcomer

@@ -12,7 +12,7 @@ from msgspec import structs
 from tests.support.fake_runner import FakeRunner, calm_output
 from vlserve.engine.core import Engine
 from vlserve.errors import ApiError
-from vlserve.messages import Capacity, Fault, Heartbeat, Ping, Sample, Step, Stepped
+from vlserve.messages import Capacity, Fault, Heartbeat, Ping, Sample, Step, Stepped, Taken, Taking
 from vlserve.supervisor.dispatcher import Dispatcher
 from vlserve.supervisor.generation import Generation, Origin
 from vlserve.types import Grid, ImageSpan, Pixels, Prompt, SamplingParams
@@ -21,7 +21,7 @@ ALPHABET = list(range(12))
 STORM_ROUNDS = 80
 CALM_ROUNDS = 20_000
 WATCHDOG_ROUNDS = 25
-POISONS = ("step", "outside_step", "nan", "oom", "pair")
+POISONS = ("step", "intake", "plan", "nan", "oom", "pair")
 PIXELS = Pixels(1, 1, 1, bytes(3))
 
 
@@ -111,8 +111,13 @@ class World:
 
     def start_engine(self):
         self.to_engine, self.from_engine = deque(), deque()
-        self.engine = Engine(StormyRunner(self), self.from_engine.append, self.prefix_caching)
+        self.engine = Engine(StormyRunner(self), self.engine_says, self.prefix_caching)
         self.dispatcher.attach(self.to_engine.append)
+
+    def engine_says(self, message):
+        self.from_engine.append(message)
+        if isinstance(message, Taking) and self.poison_due(message.seq, 99) == "intake":
+            raise Planted
 
     def new_prompt(self):
         """Often a continuation of an earlier one, or its text around another image."""
@@ -179,10 +184,9 @@ class World:
 
     def run_engine(self):
         while self.to_engine and not self.chance(0.2):
-            message = self.to_engine.popleft()
-            if self.poisons.get(getattr(message, "seq", 0), ("",))[0] == "outside_step":
-                raise Planted
-            self.engine.handle(message)
+            self.engine.handle(self.to_engine.popleft())
+        if any(self.poison_due(seq, 99) == "plan" for seq in self.engine.scheduler.sequences):
+            raise Planted
         self.engine.step()
         self.engine.scheduler.check()
         assert self.engine.runner.sequences.keys() <= self.engine.scheduler.sequences.keys()
@@ -197,6 +201,10 @@ class World:
                     self.counts["out of memory"] += message.out_of_memory
                     for generation, _ in self.dispatcher.stepped(message):
                         self.dispatcher.end(generation, ApiError(500, "engine_fault", "nan"))
+                case Taking(seq):
+                    self.dispatcher.taking(seq)
+                case Taken(seq):
+                    self.dispatcher.taken(seq)
                 case Heartbeat():
                     self.dispatcher.watchdog.heard()
 

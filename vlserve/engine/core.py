@@ -17,6 +17,8 @@ from vlserve.messages import (
     Step,
     Stepped,
     Submit,
+    Taken,
+    Taking,
     ToEngine,
 )
 from vlserve.types import Prompt
@@ -38,6 +40,7 @@ class Engine:
     def handle(self, message: ToEngine) -> None:
         match message:
             case Submit():
+                self._send(Taking(message.seq))
                 # A request's choices come in a row, and one copy of their pixels serves them all.
                 if message.prompt == self._latest:
                     message = structs.replace(message, prompt=self._latest)
@@ -45,6 +48,7 @@ class Engine:
                 self.scheduler.add(message)
                 self._unseen[message.seq] = message
                 self._idle = False
+                self._send(Taken(message.seq))
             case Abort(seq) if seq in self.scheduler.sequences:
                 self.scheduler.abort(seq)
                 if self._unseen.pop(seq, None) is None:

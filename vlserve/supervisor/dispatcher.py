@@ -12,6 +12,7 @@ from vlserve.messages import (
     Abort,
     Fault,
     FinishReason,
+    Phase,
     Rejoin,
     Sample,
     Step,
@@ -22,6 +23,9 @@ from vlserve.messages import (
 from vlserve.supervisor.blame import Blame, Site
 from vlserve.supervisor.generation import Generation
 from vlserve.supervisor.watchdog import Watchdog
+
+# Where a fault strikes a sequence that is being taken in: before its first token.
+INTAKE: Site = (-1, 0)
 
 
 class Observer(Protocol):
@@ -48,7 +52,8 @@ class Dispatcher:
         self._send: Callable[[ToEngine], None] | None = None
         self._resumed = False
         self._sent: dict[int, None] = {}  # in order
-        self._unread: list[int] = []  # sent, with no sign yet that the engine has taken them in
+        self._unread: dict[int, Generation] = {}  # sent, and not yet taken in
+        self._taking: int | None = None
         self._steps: deque[Step] = deque()  # in flight
         self._left: dict[int, Generation] = {}  # withdrawn, but in one of those steps
         # A fault outside any step points at no one. Suspects then enter one at a time, each when
@@ -93,11 +98,18 @@ class Dispatcher:
         if self._one_by_one:
             self._feed()
 
+    def taking(self, seq: int) -> None:
+        self._taking = seq
+
+    def taken(self, seq: int) -> None:
+        self._taking = None
+        del self._unread[seq]
+        if self.blame.advanced(seq, INTAKE[1]):
+            self._cleared(seq)
+
     def planned(self, step: Step, now: float) -> None:
         self._steps.append(step)
         self.watchdog.planned(step)
-        if self._unread and (seen := step.seqs.intersection(self._unread)):
-            del self._unread[: max(map(self._unread.index, seen)) + 1]
         for chunk in step.chunks:
             generation = self.open.get(chunk.seq)
             if generation is not None and generation.scheduled_at is None:
@@ -122,6 +134,8 @@ class Dispatcher:
             else:
                 failed.append((generation, sample))
                 self.withdraw(generation)
+        if result.samples and self._resumed:
+            self.blame.served()
         if not result.out_of_memory:
             for chunk in step.chunks:
                 if self.blame.advanced(chunk.seq, chunk.start + chunk.count):
@@ -137,19 +151,10 @@ class Dispatcher:
 
         Requests that have just left are suspects too, or one that stayed would seem to be alone.
         """
-        steps = [step for step in self._steps if step.seqs]
-        known = self.open | self._left
-        if fault.seqs:
-            sites = {seq: self._next_token(seq) for seq in fault.seqs if seq in self.open}
-        elif steps:
-            sites = _sites(steps, known)
-        else:
-            newest = list(self._sent)[-1:]
-            on_trial = self._one_by_one and any(map(self.blame.on_probation, newest))
-            sites = {seq: self._next_token(seq) for seq in (newest if on_trial else self._sent)}
-            sites |= {seq: (0, 1) for seq in self._unread if seq not in self.open}
-        in_step = bool(steps or fault.seqs)
-        left = [self._left[seq] for seq in sites if seq in self._left]
+        known = self.open | self._left | self._unread
+        phase, sites = self._scene(fault, known)
+        in_step = phase != "between" or bool(fault.seqs)
+        left = [known[seq] for seq in sites if seq in known and seq not in self.open]
         for generation in left:
             self.blame.recall(generation)
         accused = self.blame.fault(now, sites, cause, outside=outside, in_step=in_step)
@@ -157,11 +162,10 @@ class Dispatcher:
             self.blame.adjourn(generation)
         for seq in sites.keys() - known.keys():
             self.blame.forget(seq)
-        fault = structs.replace(
-            fault, steps=tuple(step.index for step in self._steps), seqs=tuple(sorted(sites))
-        )
+        steps = () if phase == "intake" else tuple(step.index for step in self._steps)
+        fault = structs.replace(fault, phase=phase, steps=steps, seqs=tuple(sorted(sites)))
         self._one_by_one = self._one_by_one or not in_step
-        self._send, self._resumed = None, False
+        self._send, self._resumed, self._taking = None, False, None
         self.watchdog = Watchdog(self.watchdog.timeout)
         self._sent.clear()
         self._unread.clear()
@@ -169,6 +173,19 @@ class Dispatcher:
         self._left.clear()
         suspects = [known[seq] for seq in fault.seqs if seq in known]
         return Verdict(fault, suspects, None if accused is None else known.get(accused))
+
+    def _scene(self, fault: Fault, known: dict[int, Generation]) -> tuple[Phase, dict[int, Site]]:
+        """What the engine was doing, and who may have broken it, at which tokens."""
+        if fault.seqs:
+            return "between", {s: self._next_token(s) for s in fault.seqs if s in self.open}
+        if self._taking is not None:
+            return "intake", {self._taking: INTAKE}
+        if steps := [step for step in self._steps if step.seqs]:
+            return "step", _sites(steps, known)
+        newest = list(self._sent)[-1:]
+        on_trial = self._one_by_one and any(map(self.blame.on_probation, newest))
+        sites = {seq: self._next_token(seq) for seq in (newest if on_trial else self._sent)}
+        return "between", sites | {seq: (0, 1) for seq in self._unread if seq not in self.open}
 
     def _feed(self) -> None:
         """Submit what the engine does not have yet, as far as the current trial allows."""
@@ -201,7 +218,7 @@ class Dispatcher:
             self.blame.isolated(seq),
         )
         self._sent[seq] = None
-        self._unread.append(seq)
+        self._unread[seq] = generation
         self.watchdog.watch(submit)
         self._observer.submitted(submit, generation)
         self._send(submit)

@@ -23,6 +23,8 @@ from vlserve.messages import (
     Start,
     Step,
     Stepped,
+    Taken,
+    Taking,
 )
 from vlserve.spec import Checkpoint
 from vlserve.supervisor.child import EngineProcess
@@ -98,6 +100,10 @@ class EngineLink:
                 self._listener.planned(message)
             case Stepped():
                 self._listener.stepped(message)
+            case Taking(seq):
+                self._dispatcher.taking(seq)
+            case Taken(seq):
+                self._dispatcher.taken(seq)
             case Heartbeat():
                 self._dispatcher.watchdog.heard()
             case Idle(load):

@@ -28,6 +28,7 @@ Status = Literal["starting", "ok", "recovering", "draining", "failed"]
 # New engines get this many tries at the canary, and more when they are killed or frozen.
 START_ATTEMPTS = 2
 OUTSIDE_ATTEMPTS = 5
+PHASES = {"intake": "while taking in a request", "step": "in a step", "between": "between steps"}
 
 
 class Supervisor:
@@ -236,8 +237,8 @@ class Supervisor:
         bundle = await self._recorder.write_bundle(fault) if self._recorder else None
         ids = ", ".join(dict.fromkeys(g.origin.request_id for g in suspects)) or "none"
         log.error(
-            "Engine fault (%s): %s. Requests: %s. Bundle: %s",
-            *(fault.kind, fault.detail, ids, bundle or "none"),
+            "Engine fault (%s) %s: %s. Requests: %s. Bundle: %s",
+            *(fault.kind, PHASES[fault.phase], fault.detail, ids, bundle or "none"),
             extra={"stack": fault.stack},
         )
         return bundle
