@@ -1,25 +1,17 @@
 """The page in Chromium, against a real server."""
 
 import base64
-import io
 import json
 import re
 import shutil
 import subprocess
 import sys
 
-import pytest
-from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support.checkpoints import tiny
-from tests.support.server import FAULTY_FAKE, Server, environment, wait_for
+from tests.support.browser import KEY, PHONE, overflow, pick, png, send
+from tests.support.server import environment, wait_for
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
-expect.set_options(timeout=60_000)
-
-KEY = "open-sesame"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> &amp;"
 HAND_OVER = """([kind, data]) => {
     const files = new DataTransfer();
@@ -29,64 +21,6 @@ HAND_OVER = """([kind, data]) => {
     const Event = kind === "paste" ? ClipboardEvent : DragEvent;
     document.activeElement.dispatchEvent(new Event(kind, options));
 }"""
-
-
-def png(width=300, height=200):
-    file = io.BytesIO()
-    Image.linear_gradient("L").resize((width, height)).save(file, "PNG")
-    return file.getvalue()
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Server(tiny("idefics3"), "--api-key", KEY, runner=FAULTY_FAKE) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def tab(server):
-    """Notes whatever throws, breaks the policy or leaves the server."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
-        trouble = []
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("console", lambda m: "Failed to load resource" in m.text or trouble.append(m.text))
-        page.on("request", lambda r: r.url.startswith(server.url) or trouble.append(r.url))
-        yield page, trouble
-
-
-@pytest.fixture
-def locked(tab, server):
-    page, trouble = tab
-    trouble.clear()
-    page.set_viewport_size({"width": 1000, "height": 700})
-    page.goto(server.url)
-    yield page
-    page.evaluate("sessionStorage.clear()")
-    assert trouble == []
-
-
-@pytest.fixture
-def page(locked):
-    expect(locked.get_by_label("API key")).to_be_focused()
-    locked.keyboard.type(KEY)
-    locked.keyboard.press("Tab")
-    expect(locked.locator("#model")).not_to_be_empty()
-    return locked
-
-
-def pick(page, data, name="photo.png"):
-    with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Add images").press("Enter")
-    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
-    expect(page.locator("#attachments .shape").last).not_to_be_empty()
-
-
-def send(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    return page.locator(".assistant").last
 
 
 def test_the_policy_allows_nothing_inline_and_nothing_from_outside(server):
@@ -107,7 +41,7 @@ def test_the_key_is_asked_for_and_lasts_as_long_as_the_tab(locked):
 
 
 def test_a_conversation_shows_text_as_text_with_its_timing(page):
-    first = f"[[slow:0.005]][[say:{MARKUP}]]"
+    first = f"[[slow:0.01]][[say:{MARKUP}]]"
     pick(page, png(), f"{MARKUP}.png")
     answer = send(page, first)
     timing = re.compile(r"[\d.]+ m?s to first token[\d.]+ tokens/s\d+ in\d+ out")
@@ -151,12 +85,18 @@ def test_stop_ends_the_work_and_keeps_the_text_while_load_is_shown(page, server)
 
 
 def test_errors_are_shown_and_lose_nothing(page):
-    pick(page, b"%PDF-1.7", "scan.pdf")
-    expect(page.locator(".cost")).to_have_text("Cannot be used")
+    send(page, "[[say:Fine]]")
+    expect(page.locator(".figures")).to_contain_text("out")
+    pick(page, png())
+    pick(page, png()[:60], "$& scan.png")
+    expect(page.locator("#attachments .cost").last).to_have_text("Cannot be used")
     send(page, "Read this")
-    expect(page.get_by_role("alert")).to_contain_text("PDF")
+    expect(page.get_by_role("alert")).to_have_text(re.compile(r"^\$& scan.png: "))
     expect(page.get_by_label("Message")).to_have_value("Read this")
-    page.get_by_role("button", name="Remove scan.pdf").click()
+    page.get_by_role("button", name="Remove photo.png").click()
+    expect(page.get_by_role("alert")).to_be_visible()
+    page.get_by_role("button", name="Remove $& scan.png").click()
+    expect(page.get_by_role("alert")).to_be_hidden()
 
     answer = send(page, "[[say:abcdefgh]][[fault:nan@3]]")
     expect(answer.locator(".problem")).to_contain_text("non-finite")
@@ -185,7 +125,7 @@ def test_the_copied_curl_and_python_run(page, tmp_path):
 
 
 def test_it_works_at_phone_width_by_keyboard(page):
-    page.set_viewport_size({"width": 340, "height": 640})
+    page.set_viewport_size(PHONE)
     page.get_by_role("button", name="Settings").press("Enter")
     pick(page, png(2000, 100))
     page.keyboard.type("[[slow:0.01]]" + "w" * 80)
@@ -193,5 +133,51 @@ def test_it_works_at_phone_width_by_keyboard(page):
     expect(page.locator(".assistant .text")).not_to_be_empty()
     page.keyboard.press("Escape")
     expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
-    overflow = "all => all.map(node => node.scrollWidth - node.clientWidth)"
-    assert page.locator("html, header, #scroller").evaluate_all(overflow) == [0, 0, 0]
+    assert overflow(page, "html, header, #scroller") == [0, 0, 0]
+
+
+def test_on_a_phone_the_request_for_a_key_and_its_refusal_are_seen(locked):
+    locked.set_viewport_size(PHONE)
+    for notice in ("This server needs an API key.", "The server refuses this API key."):
+        expect(locked.get_by_text(notice)).to_be_in_viewport(ratio=1)
+        expect(locked.locator("#health")).to_have_text("Needs a key")
+        locked.get_by_label("API key").fill(f"wrong {notice}")
+        locked.keyboard.press("Enter")
+    expect(locked.get_by_label("API key")).to_be_in_viewport()
+    expect(locked.get_by_role("button", name="View code")).to_be_disabled()
+
+
+def test_a_double_click_on_send_gives_one_answer(page):
+    page.get_by_label("Message").fill("[[slow:0.05]][[say:One answer]]")
+    page.get_by_role("button", name="Send").dblclick(delay=30)
+    expect(page.locator(".figures")).to_contain_text("out")
+    assert page.locator(".assistant .text").all_text_contents() == ["One answer"]
+
+
+def test_the_error_of_a_server_that_was_down_goes_when_it_is_ready(page):
+    page.context.set_offline(True)
+    send(page, "Hello")
+    expect(page.locator("#health")).to_have_text("Offline")
+    expect(page.get_by_role("alert")).to_have_text("The server cannot be reached.")
+    page.context.set_offline(False)
+    expect(page.get_by_role("alert")).to_be_hidden()
+    expect(page.get_by_label("Message")).to_have_value("Hello")
+
+
+def test_settings_outlast_a_reload_and_an_invalid_one_makes_no_code(page):
+    values = {"System prompt": "Be brief.", "Temperature": "", "Max tokens": "2"}
+    for label, value in values.items():
+        page.get_by_label(label).fill(value)
+    page.get_by_label("Image detail").select_option("low")
+    page.get_by_label("Draw the grid").uncheck()
+    page.get_by_label("Max tokens").fill("0")
+    page.get_by_role("button", name="View code").click()
+    expect(page.get_by_label("Max tokens")).to_be_focused()
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    page.reload()
+    for label, value in (values | {"Image detail": "low"}).items():
+        expect(page.get_by_label(label)).to_have_value(value)
+    expect(page.get_by_label("Draw the grid")).not_to_be_checked()
+    figures = send(page, "[[slow:0.01]]").locator(".figures")
+    expect(figures).to_contain_text("2 out")
+    expect(figures).not_to_contain_text("tokens/s")

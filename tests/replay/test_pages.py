@@ -1,17 +1,16 @@
 """The HTML pages, in Chromium."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from replay.output import new_capture
+from tests.support.browser import CHROMIUM
 from tests.support.media import data_url, header_only, image_part, quarters, turn
 from tests.support.recordings import CHAT, answered, question, replay, write_capture
 from vlserve.journal.records import Choice, Incident, Request
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 MARKUP = '"></pre></title><img src=x onerror=alert(1)><script>alert(2)</script>{{ 7 * 7 }}&amp;'
 
 

@@ -60,7 +60,8 @@ class Call:
     def forward(self):
         """Sends `body` as it now is."""
         content = json.dumps(self.body).encode() if self.body else self.raw
-        headers = {k: v for k in ("content-type", "authorization") if (v := self.headers.get(k))}
+        names = ("content-type", "authorization", "accept")
+        headers = {name: value for name in names if (value := self.headers.get(name))}
         reply = self._stack.enter_context(
             self._proxy.http.stream(self.method, self.path, content=content, headers=headers)
         )

@@ -19,14 +19,27 @@ from vlserve.batches.store import Store
 from vlserve.batches.worker import Worker
 from vlserve.config import MIB
 from vlserve.errors import invalid
-from vlserve.http.docs import BODY
+from vlserve.http.docs import BODY, FORM
 
 # Gives the open store and its worker, and turns the disk's errors into the API's.
 Opened = Callable[[], AbstractAsyncContextManager[tuple[Store, Worker]]]
 
 PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data", "evals")
 MIN_KEEP_SECONDS = 3600
-UPLOAD = "Multipart form data: file, purpose and, optionally, expires_after."
+UPLOAD = {
+    "type": "object",
+    "required": ["file", "purpose"],
+    "properties": {
+        "file": {"type": "string", "format": "binary"},
+        "purpose": {"enum": list(PURPOSES)},
+        "expires_after[anchor]": {"enum": ["created_at"]},
+        "expires_after[seconds]": {
+            "type": "integer",
+            "minimum": MIN_KEEP_SECONDS,
+            "maximum": KEEP_SECONDS,
+        },
+    },
+}
 
 
 class ExpiresAfter(Struct):
@@ -58,7 +71,13 @@ EXPECTED = {
 
 
 def file_routes(opened: Opened, max_file_bytes: int) -> Router:
-    @post(status_code=200, request_max_body_size=None, summary="Upload a file", description=UPLOAD)
+    @post(
+        status_code=200,
+        request_max_body_size=None,
+        summary="Upload a file",
+        description="The body is multipart/form-data.",
+        opt={FORM: UPLOAD},
+    )
     async def create_file(request: Request[Any, Any, Any]) -> File:
         async with opened() as (store, _):
             with await off_loop(store.begin_upload) as target:

@@ -17,6 +17,7 @@ MAX_ID_LENGTH = 128
 
 _PROBES = re.compile(r"/health/?|/live/?")
 _METRICS = re.compile(r"/metrics/?")
+_DOCS = re.compile(r"/docs/?")
 _PUBLIC = re.compile(r"/|/playground/[\w-]+\.\w+")
 _NOT_IN_AN_ID = re.compile(rb"[^A-Za-z0-9._:=+@-]")
 
@@ -90,8 +91,10 @@ class Guard:
             or _PUBLIC.fullmatch(path)
             or (self._public_metrics and _METRICS.fullmatch(path))
         ):
-            message = "Send this server's API key in the header `Authorization: Bearer KEY`."
-            return ApiError(401, "invalid_api_key", message)
+            if not (_DOCS.fullmatch(path) and b"text/html" in headers.get(b"accept", b"")):
+                message = "Send this server's API key in the header `Authorization: Bearer KEY`."
+                return ApiError(401, "invalid_api_key", message)
+            scope["state"]["locked"] = True  # a browser gets a page that asks for the key
         if scope["state"].get("crowded"):
             return ApiError(429, "overloaded", "Too many requests are open. Try again soon.")
         return None

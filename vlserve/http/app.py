@@ -30,7 +30,12 @@ def create_app(service: Service, extra_routes: Sequence[ControllerRouterHandler]
     routes = [
         _to_model(service, schema.CHAT, "Answer a conversation", schema.ChatRequest),
         _to_model(service, schema.COMPLETIONS, "Continue a text", schema.CompletionRequest),
-        _to_model(service, schema.TOKENIZE, "Count tokens and image grids", schema.ChatRequest),
+        _to_model(
+            service,
+            schema.TOKENIZE,
+            "Count the tokens and image grids of messages, or the tokens of a prompt",
+            (schema.ChatRequest, schema.CompletionRequest),
+        ),
         *_model_routes(service),
         *_operator_routes(service),
         *extra_routes,
@@ -45,7 +50,9 @@ def create_app(service: Service, extra_routes: Sequence[ControllerRouterHandler]
     return Guard(cast(App, app), service.settings, service.backend.metrics)
 
 
-def _to_model(service: Service, path: str, summary: str, body: type) -> HTTPRouteHandler:
+def _to_model(
+    service: Service, path: str, summary: str, body: type | tuple[type, ...]
+) -> HTTPRouteHandler:
     @post(path, status_code=200, summary=summary, tags=["Model"], opt={docs.BODY: body})
     async def answer() -> ASGIApp:
         return cast(ASGIApp, functools.partial(exchange, service, path))

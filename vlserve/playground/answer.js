@@ -4,29 +4,37 @@ import { chat } from "./api.js";
 import { element, number } from "./dom.js";
 
 const STREAMED = { stream: true, stream_options: { include_usage: true } };
+// Over less than this, a speed says more about the network than about the model.
+const MIN_TIMED_CHUNKS = 8;
+const MIN_TIMED_MS = 100;
 
 export class Answer {
   text = "";
   error = null;
   #shown = element("p", "text");
+  #thought = element("p", "text");
+  #reasoning = element("details", "reasoning", element("summary", "", "Reasoning"), this.#thought);
   #figures = element("p", "figures");
   node = element("article", "assistant", this.#shown, this.#figures);
 
   // `follow` wraps each change, so that the page can keep the end in view.
   async stream(body, signal, follow) {
-    this.#shown.dir = "auto";
+    this.#shown.dir = this.#thought.dir = "auto";
     this.node.ariaLabel = "Model";
     this.node.ariaBusy = "true";
-    const times = { sent: performance.now(), first: null, last: null };
+    const times = { sent: performance.now(), first: null, last: null, chunks: 0 };
     let usage, ending;
     try {
       for await (const chunk of chat({ ...body, ...STREAMED }, signal)) {
         usage = chunk.usage ?? usage;
-        const choice = chunk.choices[0];
-        if (!choice?.delta.content && !choice?.finish_reason) continue;
+        const choice = chunk.choices?.[0];
+        const { content, reasoning_content, reasoning = reasoning_content } = choice?.delta ?? {};
+        if (!content && !reasoning && !choice?.finish_reason) continue;
+        times.chunks++;
         times.last = performance.now();
         times.first ??= times.last;
-        this.text += choice.delta.content ?? "";
+        this.text += content ?? "";
+        if (reasoning) follow(() => this.#think(reasoning));
         if (choice.finish_reason === "length") ending = "Reached the token limit";
         follow(() => this.#render(times));
       }
@@ -41,7 +49,16 @@ export class Answer {
     });
   }
 
-  #render({ sent, first, last }, usage, ending) {
+  get begun() {
+    return Boolean(this.text) || this.#thought.hasChildNodes();
+  }
+
+  #think(more) {
+    if (!this.#thought.hasChildNodes()) this.node.prepend(this.#reasoning);
+    this.#thought.append(more);
+  }
+
+  #render({ sent, first, last, chunks }, usage, ending) {
     // Appending, and not replacing, keeps a selection that the reader has made.
     const text = this.text.trimStart();
     this.#shown.append(text.slice(this.#shown.textContent.length));
@@ -56,7 +73,9 @@ export class Answer {
     if (usage) {
       const { prompt_tokens: read, completion_tokens: written } = usage;
       const cached = usage.prompt_tokens_details?.cached_tokens;
-      if (written > 1 && last > first) add(number(((written - 1) * 1000) / (last - first), 1), " tokens/s");
+      if (chunks >= MIN_TIMED_CHUNKS && last - first >= MIN_TIMED_MS) {
+        add(number(((written - 1) * 1000) / (last - first), 1), " tokens/s");
+      }
       add(number(read), cached ? ` in (${number(cached)} cached)` : " in");
       add(number(written), " out");
     }

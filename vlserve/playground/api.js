@@ -1,4 +1,7 @@
-// Calls to the server. Paths are relative, so the page also works behind a proxy's prefix.
+// Calls to the server.
+
+// Found from this file's address, so that pages also work behind a proxy's prefix.
+export const ROOT = new URL("..", import.meta.url);
 
 export class ApiError extends Error {
   constructor(message, status = 0) {
@@ -21,7 +24,7 @@ export async function call(path, body, signal) {
     headers["content-type"] = "application/json";
     Object.assign(options, { method: "POST", body: JSON.stringify(body) });
   }
-  const response = await fetch(path, options).catch(() => {
+  const response = await fetch(new URL(path, ROOT), options).catch(() => {
     throw new ApiError("The server cannot be reached.");
   });
   if (!response.ok) {
@@ -46,7 +49,7 @@ export async function* chat(body, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message);
+      if (chunk.error) throw new ApiError(chunk.error.message, 500);
       yield chunk;
     }
   }

@@ -1,5 +1,6 @@
 // The request as a program to run elsewhere.
 
+import { ROOT } from "./api.js";
 import { $ } from "./dom.js";
 
 const SHOWN_URL_LENGTH = 48;
@@ -48,7 +49,7 @@ async function copy(text) {
 }
 
 export function showCode(body, keyed) {
-  const base = new URL("v1", location.href).href;
+  const base = new URL("v1", ROOT).href;
   const write = (body) =>
     ({ curl, python })[$("languages").querySelector(":checked").value](base, body, keyed);
   const render = () => {

@@ -4,27 +4,23 @@ import { Answer } from "./answer.js";
 import { setKey } from "./api.js";
 import { showCode } from "./code.js";
 import { $, element } from "./dom.js";
-import { Picture } from "./picture.js";
+import { keyNotice, loadKey, saveKey } from "./key.js";
+import { notify, resolved } from "./notice.js";
+import { blame, Picture } from "./picture.js";
+import { checkSettings, request, showPanel } from "./settings.js";
 import { server, watch } from "./status.js";
 
-const KEY_ITEM = "vlserve-api-key";
+const DOUBLE_CLICK_MS = 500;
+// No answer came, or a proxy's in its place.
+const UNAVAILABLE = [0, 502, 503, 504];
 const NEAR_END_PX = 80;
 
 let history = [];
 let pictures = [];
 let running = null; // the AbortController of the answer that is streaming
 
-function notify(message) {
-  $("notice").textContent = message;
-  $("notice").hidden = !message;
-}
-
-function showPanel(open) {
-  $("show-panel").ariaExpanded = String(open);
-}
-
 function askForKey() {
-  notify($("key").value ? "The server refuses this API key." : "This server needs an API key.");
+  notify(keyNotice($("key").value), server);
   showPanel(true);
   $("key").focus();
 }
@@ -49,6 +45,7 @@ async function addPictures(files) {
     try {
       const picture = await Picture.read(file, () => {
         pictures = pictures.filter((other) => other !== picture);
+        resolved(picture);
         showPictures();
         $("prompt").focus();
       });
@@ -70,20 +67,15 @@ function draft() {
   return { role: "user", content };
 }
 
-function request(messages) {
-  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  const body = { model: server.model, messages: [...system, ...messages] };
-  if ($("temperature").value) body.temperature = $("temperature").valueAsNumber;
-  if ($("max-tokens").value) body.max_tokens = $("max-tokens").valueAsNumber;
-  return body;
-}
-
 function setRunning(controller) {
   const hadFocus = [$("send"), $("stop")].includes(document.activeElement);
   running = controller;
   $("send").hidden = Boolean(controller);
   $("stop").hidden = !controller;
   if (hadFocus) $("prompt").focus();
+  // Stop appears under the pointer, where the second half of a double click would land on it.
+  $("stop").disabled = true;
+  setTimeout(() => running === controller && ($("stop").disabled = false), DOUBLE_CLICK_MS);
 }
 
 function question(text, shown) {
@@ -97,11 +89,7 @@ function question(text, shown) {
 
 async function send() {
   const message = draft();
-  if (running || !message) return;
-  if (!$("settings").checkValidity()) {
-    showPanel(true);
-    return $("settings").reportValidity();
-  }
+  if (running || !message || !checkSettings()) return;
   const [text, shown, conversation] = [$("prompt").value, pictures, history];
   const [asked, answer] = [question(text, shown), new Answer()];
   $("prompt").value = "";
@@ -113,10 +101,11 @@ async function send() {
   conversation.push(message);
   setRunning(new AbortController());
   const { signal } = running;
-  await answer.stream(request(conversation), signal, follow);
+  const body = request(server.model, conversation);
+  await answer.stream(body, signal, follow);
   setRunning(null);
   if (conversation !== history) return;
-  if (answer.text || !(answer.error || signal.aborted)) {
+  if (answer.begun || !(answer.error || signal.aborted)) {
     conversation.push({ role: "assistant", content: answer.text });
     return;
   }
@@ -128,10 +117,20 @@ async function send() {
   $("prompt").value = [text, $("prompt").value].filter(Boolean).join("\n");
   pictures = [...shown, ...pictures];
   showPictures();
-  if (answer.error?.status === 401) askForKey();
-  else notify(answer.error?.message ?? "");
+  explain(answer.error, body);
 }
 
+function explain(error, body) {
+  if (!error) return notify("Stopped before the answer began.");
+  if (error.status === 401) reconnect();
+  const { message, picture } = blame(error.message, body);
+  if (!UNAVAILABLE.includes(error.status)) return notify(message, picture);
+  server.usable = false;
+  notify(message, server);
+}
+
+// Send comes back under the pointer too.
+$("send").onclick = (event) => event.detail < 2;
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   send();
@@ -154,13 +153,13 @@ $("new-chat").onclick = () => {
   $("prompt").focus();
 };
 $("show-code").onclick = () => {
+  if (!checkSettings()) return;
   // What would be sent now or, with nothing typed, what was sent last.
   const sent = history.slice(0, history.findLastIndex(({ role }) => role === "user") + 1);
   const messages = draft() ? [...history, draft()] : sent;
   const example = [{ role: "user", content: "Hello!" }];
-  showCode(request(messages.length ? messages : example), Boolean($("key").value));
+  showCode(request(server.model, messages.length ? messages : example), Boolean($("key").value));
 };
-$("show-panel").onclick = () => showPanel($("show-panel").ariaExpanded !== "true");
 
 $("pick").onclick = () => $("files").click();
 $("files").onchange = () => {
@@ -188,22 +187,17 @@ document.addEventListener("drop", (event) => {
 });
 $("detail").onchange = measurePictures;
 
-// The key lasts as long as the tab. A browser that blocks storage throws on any use of it.
-function storage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
+function onReady() {
+  resolved(server);
+  measurePictures();
 }
 
-$("key").value = storage((items) => items.getItem(KEY_ITEM)) ?? "";
+$("key").value = loadKey();
 setKey($("key").value);
-const reconnect = watch({ onReady: measurePictures, onLocked: askForKey });
-$("settings").onsubmit = (event) => event.preventDefault();
+const reconnect = watch({ onReady, onLocked: askForKey });
 $("key").onchange = () => {
   setKey($("key").value);
-  storage((items) => items.setItem(KEY_ITEM, $("key").value));
+  saveKey($("key").value);
   notify("");
   reconnect();
 };

@@ -4,6 +4,16 @@ import { call } from "./api.js";
 import { $, element, number } from "./dom.js";
 
 const FINE_CELLS = 100;
+// How the server names a part of a message in an error.
+const PLACE = /messages\[(\d+)\]\.content\[(\d+)\](?:\.\w+)*/;
+const owners = new WeakMap();
+
+// The file that an error of this request is about, if any, and the message with the file's name.
+export function blame(message, body) {
+  const [place, turn, part] = message.match(PLACE) ?? [];
+  const picture = owners.get(body.messages[turn]?.content[part]);
+  return { picture, message: picture ? message.replace(place, () => picture.name) : message };
+}
 
 export class Picture {
   node = $("picture").content.firstElementChild.cloneNode(true);
@@ -22,6 +32,7 @@ export class Picture {
   }
 
   constructor(name, url, onRemove) {
+    this.name = name;
     this.#url = url;
     const image = this.#find("img");
     image.onload = () => this.#setShape(image.naturalWidth, image.naturalHeight);
@@ -32,7 +43,9 @@ export class Picture {
 
   get part() {
     const detail = this.#detail === "auto" ? {} : { detail: this.#detail };
-    return { type: "image_url", image_url: { url: this.#url, ...detail } };
+    const part = { type: "image_url", image_url: { url: this.#url, ...detail } };
+    owners.set(part, this);
+    return part;
   }
 
   async measure(model, detail) {
@@ -40,14 +53,18 @@ export class Picture {
     const turn = ++this.#asked;
     this.#caption("Counting…", "");
     const body = { messages: [{ role: "user", content: [this.part] }], ...(model && { model }) };
-    try {
-      const { images } = await (await call("tokenize", body)).json();
-      if (turn === this.#asked) this.#show(images[0]);
-    } catch (error) {
-      if (turn !== this.#asked) return;
-      this.#draw(1, 1);
-      const cause = error.message.replace(/^messages\S*: /, "");
-      this.#caption(error.status === 400 ? "Cannot be used" : "Not counted", cause, true);
+    const { images, error } = await call("tokenize", body)
+      .then((response) => response.json())
+      .catch((error) => ({ error }));
+    if (turn !== this.#asked) return;
+    if (images?.length) return this.#show(images[0]);
+    this.#draw(1, 1);
+    if (error?.status === 400 && PLACE.test(error.message)) {
+      this.#caption("Cannot be used", error.message.replace(/^messages\S*: /, ""), true);
+    } else {
+      // Behind a gateway, the engine may have no /tokenize, or one that describes no images.
+      const waits = [0, 401, 429, 503].includes(error?.status);
+      this.#caption("Not counted", waits ? error.message : this.name);
     }
   }
 

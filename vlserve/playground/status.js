@@ -1,6 +1,6 @@
 // The server's health, model and load.
 
-import { call } from "./api.js";
+import { call, ROOT } from "./api.js";
 import { $, number } from "./dom.js";
 
 const POLL_MS = 2000;
@@ -12,60 +12,68 @@ const LABELS = {
   draining: "Draining",
   failed: "Failed",
   offline: "Offline",
+  locked: "Needs a key",
 };
 
-export const server = { model: "", keyRefused: false };
+export const server = { model: "", usable: false, keyRefused: false };
 let generated = null;
 
 // Calls onReady whenever the server becomes usable, and onLocked when it refuses the key.
+// Returns a function that looks again at once, as after a change of key.
 export function watch({ onReady, onLocked }) {
-  let usable = false;
   async function refresh() {
-    const status = await showHealth();
-    const wasUsable = usable;
-    usable = false;
-    if (status !== "ok" || server.keyRefused) return showLoad("");
+    const status = await health();
+    if (status !== "ok") server.usable = false;
+    else if (!server.usable && !server.keyRefused) await connect();
+    showStatus(status === "ok" && server.keyRefused ? "locked" : status);
+    showLoad(server.usable ? await get("metrics").then((r) => r.text(), lost) : "");
+  }
+  async function connect() {
     try {
-      if (!wasUsable) await showModel();
-      usable = true;
-      if (!wasUsable) onReady();
-      showLoad(await (await get("metrics")).text());
+      await showModel();
+      server.usable = true;
+      onReady();
     } catch (error) {
       server.keyRefused = error.status === 401;
       if (server.keyRefused) onLocked();
-      showLoad("");
     }
   }
+  function lost(error) {
+    if (error.status === 401) server.usable = false;
+    return "";
+  }
   async function poll() {
-    if (!document.hidden) await refresh();
+    if (!document.hidden) await refresh().catch(() => showLoad(""));
     setTimeout(poll, POLL_MS);
   }
   poll();
   return () => {
-    server.keyRefused = usable = false;
+    server.keyRefused = server.usable = false;
     return refresh();
   };
 }
 
 const get = (path) => call(path, null, AbortSignal.timeout(TIMEOUT_MS));
 
-async function showHealth() {
+async function health() {
   // A 503 from /health has a body too, so this does not go through `call`.
-  const health = await fetch("health", { signal: AbortSignal.timeout(TIMEOUT_MS) })
+  const reply = await fetch(new URL("health", ROOT), { signal: AbortSignal.timeout(TIMEOUT_MS) })
     .then((response) => response.json())
     .catch(() => ({}));
-  const status = health.status ?? "offline";
-  if ($("health").dataset.status !== status) {
-    $("health").dataset.status = status;
-    $("health").textContent = LABELS[status] ?? status;
-  }
-  $("restarts").textContent = health.restarts ?? "–";
-  return status;
+  $("restarts").textContent = reply.restarts ?? "–";
+  return reply.status ?? "offline";
+}
+
+function showStatus(status) {
+  if ($("health").dataset.status === status) return;
+  $("health").dataset.status = status;
+  $("health").textContent = LABELS[status] ?? status;
 }
 
 async function showModel() {
   server.model = (await (await get("v1/models")).json()).data[0].id;
   $("model").textContent = $("model").title = server.model;
+  $("show-code").disabled = false;
 }
 
 function showLoad(metrics) {
@@ -73,16 +81,18 @@ function showLoad(metrics) {
   const values = (name) =>
     [...metrics.matchAll(new RegExp(`^vllm:${name}(?:\\{.*\\})? (\\S+)$`, "gm"))].map((m) => +m[1]);
   const sum = (name) => values(name).reduce((total, value) => total + value, 0);
-  const show = (id, text) => ($(id).textContent = metrics ? text : "–");
+  // A gateway does not know all of these.
+  const show = (id, name, text = number(sum(name))) =>
+    ($(id).textContent = values(name).length ? text : "–");
 
   const now = { tokens: sum("generation_tokens_total"), at: performance.now() / 1000 };
   const speed = generated ? (now.tokens - generated.tokens) / (now.at - generated.at) : 0;
   generated = metrics ? now : null;
   const cache = sum("kv_cache_usage_perc") / (values("kv_cache_usage_perc").length || 1);
 
-  show("running", number(sum("num_requests_running")));
-  show("waiting", number(sum("num_requests_waiting")));
-  show("speed", number(Math.max(0, speed)));
-  show("cache-text", `${number(100 * cache)}%`);
+  show("running", "num_requests_running");
+  show("waiting", "num_requests_waiting");
+  show("speed", "generation_tokens_total", number(Math.max(0, speed)));
+  show("cache-text", "kv_cache_usage_perc", `${number(100 * cache)}%`);
   $("cache").value = cache;
 }
