@@ -8,7 +8,9 @@ from tests.support.server import FAULTY_FAKE, Server
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(tiny("idefics3"), "--api-key", KEY, runner=FAULTY_FAKE) as server:
+    with Server(
+        tiny("idefics3"), "--api-key", KEY, "--no-speculative-decoding", runner=FAULTY_FAKE
+    ) as server:
         yield server
 
 

@@ -144,6 +144,7 @@ def test_on_a_phone_the_request_for_a_key_and_its_refusal_are_seen(locked):
         locked.get_by_label("API key").fill(f"wrong {notice}")
         locked.keyboard.press("Enter")
     expect(locked.get_by_label("API key")).to_be_in_viewport()
+    assert overflow(locked, "html, header") == [0, 0]
     expect(locked.get_by_role("button", name="View code")).to_be_disabled()
 
 

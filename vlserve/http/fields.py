@@ -9,9 +9,9 @@ import msgspec
 from vlserve.serving.request import Json
 
 _BOUNDS = {
-    "minimum": "≥ {}",
-    "exclusiveMinimum": "> {}",
-    "maximum": "≤ {}",
+    "minimum": "≥ {:,.10g}",
+    "exclusiveMinimum": "> {:,.10g}",
+    "maximum": "≤ {:,.10g}",
     "minItems": "at least {}",
     "maxItems": "at most {}",
     "maxProperties": "at most {}",
