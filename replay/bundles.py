@@ -9,7 +9,7 @@ from replay import stored
 from replay.traffic import Source, digests
 from vlserve.errors import UsageError
 from vlserve.journal import bundle as layout
-from vlserve.journal.bundle import Bundle, BundleManifest, Sequence, Step
+from vlserve.journal.bundle import Bundle, BundleManifest, Sequence, Step, TrafficManifest
 from vlserve.journal.records import Outcome, Request
 from vlserve.types import Grid, Pixels
 
@@ -19,13 +19,16 @@ _TOO_LARGE = "a number does not fit in 64 bits"
 
 
 def read_bundle(folder: Path) -> Bundle:
-    return _read(folder)[0]
+    if (bundle := _read(folder)[0]) is None:
+        raise UsageError(f"{folder} is another engine's: give --url and --launch")
+    return bundle
 
 
 def read_source(folder: Path) -> Source:
     bundle, source = _read(folder)
-    source.steps, source.stack = bundle.steps, bundle.stack
-    source.owners = {seq: s.request for seq, s in bundle.sequences.items() if s.request}
+    if bundle is not None:
+        source.steps = bundle.steps
+        source.owners = {seq: s.request for seq, s in bundle.sequences.items() if s.request}
     return source
 
 
@@ -35,7 +38,8 @@ def bundle_hint(folder: Path) -> str:
     return f"; the latest bundle in it is {found[-1].parent}" if found else ""
 
 
-def _read(folder: Path) -> tuple[Bundle, Source]:
+def _read(folder: Path) -> tuple[Bundle | None, Source]:
+    """A bundle that the gateway wrote is only a source of requests."""
     if folder.name == layout.MANIFEST:
         folder = folder.parent
     try:
@@ -47,13 +51,16 @@ def _read(folder: Path) -> tuple[Bundle, Source]:
             raise UsageError(f"{folder} is not a crash bundle: it has no {layout.MANIFEST}{hint}")
     except OSError as error:
         raise UsageError(f"cannot read {folder}: {error.strerror}") from None
-    manifest = stored.document(folder, layout.MANIFEST, BundleManifest)
+    manifest: BundleManifest | TrafficManifest
+    manifest = stored.document(folder, layout.MANIFEST, BundleManifest | TrafficManifest)
     if not _fits_64_bits(manifest):
         raise UsageError(f"{folder / layout.MANIFEST}: {_TOO_LARGE}")
     source = Source(str(folder), folder, [manifest])
     for where, record in stored.lines(folder, layout.REQUESTS, Request | Outcome):
         source.add(where, record)
-    stack = stored.read(folder, layout.STACK).decode(errors="replace")
+    stack = source.stack = stored.read(folder, layout.STACK).decode(errors="replace")
+    if isinstance(manifest, TrafficManifest):
+        return None, source
     media = {d: source.file(d) for request in source.requests.values() for d in digests(request)}
     parts = Bundle(manifest, stack, source.requests, source.outcomes, {}, (), media, {})
     for where, sequence in stored.lines(folder, layout.SEQUENCES, Sequence):

@@ -4,15 +4,13 @@ import hashlib
 import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from vlserve.errors import UsageError
 from vlserve.journal.records import VERSION
 from vlserve.text import as_text, damage
-
-T = TypeVar("T")
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -40,7 +38,7 @@ def read_media(folder: Path, name: str) -> bytes:
     return data
 
 
-def document(folder: Path, name: str, kind: type[T]) -> T:
+def document(folder: Path, name: str, kind: Any) -> Any:
     """A file that is one JSON object."""
     with as_text(_open(folder, name)) as file:
         text = file.read()
@@ -50,8 +48,7 @@ def document(folder: Path, name: str, kind: type[T]) -> T:
         data, offset = text.encode(errors="replace"), str(error).rpartition("(byte ")[2][:-1]
         line = data.count(b"\n", 0, int(offset) if offset.isdigit() else len(data)) + 1
         raise UsageError(f"{folder / name}, line {line}: {damage(text) or error}") from None
-    record: T = _typed(value, kind, str(folder / name))
-    return record
+    return _typed(value, kind, str(folder / name))
 
 
 def lines(

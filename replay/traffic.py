@@ -26,12 +26,14 @@ class Source:
 
     @property
     def fault(self) -> bundle.Failure | None:
-        return next((m.fault for m in self.manifests if isinstance(m, bundle.BundleManifest)), None)
+        kinds = bundle.BundleManifest | bundle.TrafficManifest
+        return next((m.fault for m in self.manifests if isinstance(m, kinds)), None)
 
     @property
     def suspects(self) -> set[str]:
         seqs = self.fault.seqs if self.fault else ()
         named = {key for incident in self.incidents for key in incident.suspects}
+        named.update(*(m.suspects for m in self.manifests if isinstance(m, bundle.TrafficManifest)))
         return named | {self.owners[seq] for seq in seqs if seq in self.owners}
 
     def file(self, digest: str) -> bytes:

@@ -52,6 +52,11 @@ class BundleManifest(Manifest, frozen=True, kw_only=True, tag="bundle"):
     fault: Failure
 
 
+class TrafficManifest(Manifest, frozen=True, kw_only=True, tag="traffic"):
+    fault: Failure
+    suspects: tuple[str, ...] = ()  # the keys of the requests that the engine had at the fault
+
+
 class Span(Struct, frozen=True, kw_only=True, omit_defaults=True):
     offset: Natural
     grid: tuple[Positive, Positive, Positive]  # time, height and width, in tokens
@@ -181,6 +186,17 @@ class Bundle:
         )
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """The bundle of another engine, which shows no steps: what it was sent, and what it printed."""
+
+    manifest: TrafficManifest
+    stack: str
+    requests: dict[str, Request]  # by key, in the order in which they were sent
+    outcomes: dict[str, Outcome]
+    media: dict[str, bytes]
+
+
 def stored_spans(prompt: types.Prompt) -> tuple[Span, ...]:
     return tuple(
         Span(
@@ -198,7 +214,9 @@ def stored_limits(capacity: messages.Capacity) -> Limits:
     return msgspec.convert(capacity, Limits, from_attributes=True)
 
 
-def write_bundle(bundle: Bundle, folder: Path, extras: dict[str, bytes] | None = None) -> None:
+def write_bundle(
+    bundle: Bundle | Traffic, folder: Path, extras: dict[str, bytes] | None = None
+) -> None:
     """The folder appears whole, or not at all. It holds only the files that are used."""
     partial = folder.with_name(f"{folder.name}.partial")
     partial.mkdir(mode=0o700, parents=True)
@@ -212,18 +230,22 @@ def write_bundle(bundle: Bundle, folder: Path, extras: dict[str, bytes] | None =
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _contents(bundle: Bundle) -> dict[str, bytes]:
+def _contents(bundle: Bundle | Traffic) -> dict[str, bytes]:
     requests = list(bundle.requests.values())
     outcomes = [bundle.outcomes[key] for key in bundle.requests if key in bundle.outcomes]
     media = {m.digest for r in requests for m in r.media} | {r.raw for r in requests if r.raw}
-    pixels = {span.digest for sequence in bundle.sequences.values() for span in sequence.spans}
-    return {
+    contents = {
         MANIFEST: msgspec.json.format(msgspec.json.encode(bundle.manifest)) + b"\n",
         STACK: bundle.stack.encode(errors="replace"),
         REQUESTS: _lines([*requests, *outcomes]),
+        **{f"{files.MEDIA}/{digest}": bundle.media[digest] for digest in media},
+    }
+    if isinstance(bundle, Traffic):
+        return contents
+    pixels = {span.digest for sequence in bundle.sequences.values() for span in sequence.spans}
+    return contents | {
         SEQUENCES: _lines(bundle.sequences.values()),
         STEPS: _lines(bundle.steps),
-        **{f"{files.MEDIA}/{digest}": bundle.media[digest] for digest in media},
         **{f"{PIXELS}/{digest}": bundle.pixels[digest] for digest in pixels},
     }
 

@@ -1,11 +1,9 @@
 """The flight recorder: recent steps and their sequences, kept for the day that the engine fails."""
 
-import asyncio
-import logging
+import functools
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -21,16 +19,11 @@ from vlserve.messages import Capacity, Fault, FinishReason, Step, Stepped, Submi
 from vlserve.spec import Checkpoint
 from vlserve.supervisor.generation import Origin
 
-logger = logging.getLogger(__name__)
-
 MAX_STEPS = 1024
 # For steps and for sequences that have ended. The supervisor holds the open ones anyway.
 MAX_BYTES = 64 * MIB
 # More than can be in flight.
 MIN_STEPS = 4
-PRUNE_SECONDS = 3600.0
-# A recovery waits for its bundle, though not for a disk that hangs.
-WRITE_SECONDS = 20.0
 
 
 class FlightRecorder:
@@ -52,12 +45,12 @@ class FlightRecorder:
         self._in_flight: dict[int, TrackedStep] = {}
         self._sequences: dict[int, Tracked] = {}
         self._ended: OrderedDict[int, int] = OrderedDict()  # bytes by sequence, oldest first
-        self._disk = ThreadPoolExecutor(1, "bundles")
+        self._shelf = retention.Shelf(settings)
         self.nbytes = 0
 
     def started(self, capacity: Capacity) -> None:
         if self._on and self._capacity is None:
-            self._prune_regularly()
+            self._shelf.prune_regularly()
         self._capacity = capacity
         self._steps.clear()
         self._in_flight.clear()
@@ -144,24 +137,11 @@ class FlightRecorder:
             {seq: sequence.copy() for seq, sequence in self._sequences.items()},
             self._decode,
         )
-        try:
-            written = asyncio.wrap_future(self._disk.submit(self._write, snapshot))
-            return await asyncio.wait_for(written, WRITE_SECONDS)
-        except Exception as error:
-            logger.warning(
-                "No crash bundle could be written in %s: %s",
-                self._settings.bundle_folder,
-                str(error) or "the disk is too slow",
-                exc_info=not isinstance(error, OSError),
-            )
-            return None
+        return await self._shelf.write(fault.kind, functools.partial(self._write, snapshot))
 
-    def _write(self, snapshot: Snapshot) -> Path:
+    def _write(self, snapshot: Snapshot, folder: Path) -> None:
         manifest = server_manifest(self._settings, self._checkpoint, snapshot.capacity.details)
-        folder = retention.new_folder(self._settings.bundle_folder, snapshot.fault.kind)
         write_bundle(snapshot.bundle(manifest), folder)
-        self._prune(spare=folder)
-        return folder
 
     def _trim(self) -> None:
         """Forget the oldest steps, and each ended sequence that no remaining step names."""
@@ -185,10 +165,3 @@ class FlightRecorder:
             passed = bool(self._steps) and self._steps[0].planned > (sequence.ended or 0.0)
             return full or passed
         return sequence.last_step < self._steps[0].index
-
-    def _prune_regularly(self) -> None:
-        self._disk.submit(self._prune)
-        asyncio.get_running_loop().call_later(PRUNE_SECONDS, self._prune_regularly)
-
-    def _prune(self, spare: Path | None = None) -> None:
-        retention.prune(self._settings.bundle_folder, self._settings.max_crash_bundles, spare)

@@ -2,8 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from vlserve.config import Settings
+from vlserve.journal.records import Incident
 from vlserve.messages import Load
 from vlserve.metrics import Metrics
 from vlserve.served import Served
@@ -21,6 +23,7 @@ class Backend(ABC):
         self.metrics = Metrics(self.model_name)
         self.admission = Admission(settings)
         self.given_up = asyncio.Event()
+        self.on_fault: Callable[[Incident], None] = lambda _: None  # for the capture
         self.details: dict[str, str] = {}  # once started: the device, number format and the like
 
     @abstractmethod

@@ -49,6 +49,7 @@ class Service:
         self.downloading = False
         self._capture = CaptureWriter(self.settings, self.checkpoint, self.backend.metrics.registry)
         await self._capture.start()
+        self.backend.on_fault = self._capture.fault
         await self.backend.start()
         self._capture.engine_ready(self.backend.details)
         self._ready = True
