@@ -8,7 +8,6 @@ transformers in float32. transformers in bfloat16 is the yardstick.
 import argparse
 import asyncio
 import base64
-import dataclasses
 import io
 import os
 
@@ -81,10 +80,10 @@ def vlserve_logits(checkpoint, texts, settings):
     runner = engines.load(checkpoint, threads=torch.get_num_threads(), **settings)
     forward, rows, kept = runner.forward, [], []
 
-    def keep_every_row(inputs):
-        output = forward(dataclasses.replace(inputs, sampled=np.arange(len(inputs.slots))))
-        rows.append(output.logits)
-        return output._replace(logits=output.logits[inputs.sampled])
+    def keep_every_row(inputs, token_ids):
+        output = forward(inputs, token_ids)
+        rows.append(runner.model.logits(output.hidden))
+        return output
 
     runner.forward = keep_every_row
     for prompt, length in texts:

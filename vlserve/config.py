@@ -29,6 +29,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     keep_alive_timeout: Seconds = 620.0
 
     revision: str | None = None
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Literal["int8"] | None = None
@@ -86,6 +87,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     def model_name(self) -> str:
         """In replies and metrics."""
         return next(iter(self.served_names), self.model)
+
+    @property
+    def reads_weights(self) -> bool:
+        return self.load_format != "dummy"
 
     @property
     def data_folder(self) -> Path:

@@ -13,7 +13,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from vlserve.messages import Capacity, FaultKind, Load
+from vlserve.messages import Capacity, FaultKind, FinishReason, Load
 
 # From a GPU's decode step to a long document on a CPU. vLLM's dashboards name some of the bounds.
 _FRACTIONS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.3, 0.5, 0.75)
@@ -50,6 +50,8 @@ class Metrics:
             "prefix_hits": counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache."),
             "image_queries": counter("vllm:mm_cache_queries", "Images or tiles looked up."),
             "image_hits": counter("vllm:mm_cache_hits", "Images or tiles already encoded."),
+            "drafted": counter("vllm:spec_decode_num_draft_tokens", "Guessed tokens that ran."),
+            "drafts_accepted": counter("vllm:spec_decode_num_accepted_tokens", "Right guesses."),
         }
         self.first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.")
         self.between_tokens = histogram("vllm:inter_token_latency_seconds", "Between tokens.")
@@ -88,7 +90,7 @@ class Metrics:
         )
         for kind in get_args(FaultKind):
             self.faults.labels(kind)
-        for reason in ("stop", "length"):
+        for reason in get_args(FinishReason):
             self._successes(reason)
         # Plain numbers, which are quicker to add to than a counter.
         self.prompt_tokens = self.generation_tokens = 0

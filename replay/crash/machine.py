@@ -18,6 +18,7 @@ from vlserve.spec import Checkpoint
 
 # No setting that is a path, an address or a template is ever taken from a bundle.
 HONOURED = (
+    "load_format",
     "dtype",
     "quantization",
     "threads",
@@ -29,6 +30,7 @@ HONOURED = (
     "attention_backend",
     "enforce_eager",
     "deterministic",
+    "speculative_decoding",
     "limit_mm_per_prompt",
     "mm_processor_kwargs",
     "watchdog_timeout",
@@ -51,14 +53,17 @@ class Overrides:
 
 def find_checkpoint(bundle: Bundle, model: str | None) -> Checkpoint:
     manifest = bundle.manifest
+    weights = manifest.settings.get("load_format") != "dummy"
     if model is not None:
-        checkpoint = load_checkpoint(model)
+        checkpoint = load_checkpoint(model, weights=weights)
     elif manifest.model is None:
         raise UsageError(f"{MANIFEST} names no model: pass --model")
     else:
         commit = re.fullmatch(r"[0-9a-f]{40}", manifest.revision or "")
         try:
-            checkpoint = load_checkpoint(manifest.model, commit[0] if commit else None)
+            checkpoint = load_checkpoint(
+                manifest.model, commit[0] if commit else None, weights=weights
+            )
         except UsageError as error:
             raise UsageError(
                 f"the bundle's model is not at hand, so pass --model: {error}"

@@ -5,8 +5,7 @@ import pytest
 
 from tests.support.engines import Driver, load, tiny_checkpoint
 from vlserve.config import GIB, MIB
-from vlserve.engine.runner import memory
-from vlserve.engine.runner import model_runner as runner
+from vlserve.engine.runner import loader, memory, model_runner
 from vlserve.errors import UsageError
 from vlserve.types import Prompt, SamplingParams
 
@@ -16,7 +15,8 @@ BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 4  # tokens, layers, keys and values, heads,
 @pytest.fixture
 def machine(monkeypatch):
     def capacity(free=8 * GIB, family="qwen2", **settings):
-        monkeypatch.setattr(runner, "available_memory", lambda: free)
+        for module in (loader, model_runner):
+            monkeypatch.setattr(module, "available_memory", lambda: free)
         return load(tiny_checkpoint(family), attention_backend="torch", **settings).capacity
 
     return capacity

@@ -14,7 +14,7 @@ from tests.support.checkpoints import HIDDEN, TINY, tiny
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
 from vlserve.engine.core import Engine
-from vlserve.engine.runner import model_runner as runner
+from vlserve.engine.runner import loader as runner
 from vlserve.messages import Step, Stepped, Submit
 from vlserve.types import ImageSpan, Pixels, Prompt, SamplingParams
 

@@ -114,6 +114,6 @@ def load_fake(settings, checkpoint, tick):
 
 
 def load_real(settings, checkpoint, tick):
-    from vlserve.engine.runner.model_runner import load
+    from vlserve.engine.runner.loader import load
 
     return Faulty(load(settings, checkpoint, tick), checkpoint)

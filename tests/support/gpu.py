@@ -13,8 +13,8 @@ from torch.utils import _python_dispatch as dispatch
 from torch.utils._pytree import tree_leaves
 
 from vlserve.config import GIB, Settings
+from vlserve.engine.runner import loader as runner
 from vlserve.engine.runner import memory
-from vlserve.engine.runner import model_runner as runner
 from vlserve.engine.runner.cuda_device import Memory
 from vlserve.engine.runner.gpu_runner import GpuRunner
 from vlserve.kernels import select
@@ -45,6 +45,7 @@ def gpu_runner(checkpoint, card=None, **settings):
     """On the real card if there is one, unless a pretended one is given."""
     defaults = {"dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 256}
     defaults |= {"kv_cache_memory_bytes": 1 << 21, "max_model_len": 512}
+    defaults |= {"speculative_decoding": False}  # it takes graphs of many more sizes
     settings = Settings(**defaults | settings)
     with mock.patch.object(memory, "ENCODER_CACHE_TOKENS", 256), torch.inference_mode():
         if ON_GPU and card is None:

@@ -79,7 +79,7 @@ def load_unforkable(settings, checkpoint, tick):
 
 
 def load_real(settings, checkpoint, tick):
-    from vlserve.engine.runner.model_runner import load
+    from vlserve.engine.runner.loader import load
 
     return Planted(load(settings, checkpoint, tick), checkpoint)
 

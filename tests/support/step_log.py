@@ -46,6 +46,6 @@ def load_fake(*arguments):
 
 
 def load_real(*arguments):
-    from vlserve.engine.runner.model_runner import load
+    from vlserve.engine.runner.loader import load
 
     return _logged(load(*arguments))

@@ -25,7 +25,8 @@ def identify(settings: Settings, checkpoint: Served) -> Identity:
     if isinstance(checkpoint, RemoteModel):
         return Identity(checkpoint.name, hashlib.sha256(checkpoint.name.encode()).hexdigest()[:32])
     digest = hashlib.sha256()
-    for path in sorted(Path(checkpoint.folder).glob("*.safetensors")):
+    files = Path(checkpoint.folder).glob("*.safetensors") if settings.reads_weights else ()
+    for path in sorted(files):
         size = path.stat().st_size
         with path.open("rb", buffering=0) as weights:
             for index in range(SAMPLES):

@@ -38,7 +38,9 @@ def run_file(settings: Settings, source: Path, target: Path) -> int:
     limit = line_limit(settings)
     try:
         found = _check_input(source, limit)
-        checkpoint = load_checkpoint(settings.model, settings.revision)
+        checkpoint = load_checkpoint(
+            settings.model, settings.revision, weights=settings.reads_weights
+        )
         scope = identify(settings, checkpoint).fingerprint
         with closing(Output(target, source, scope, limit)) as output:
             if output.done:

@@ -21,6 +21,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
     "Model": {
         "model": Flag("MODEL", "A hub id or a local folder."),
         "revision": Flag("REV", "The branch, tag or commit of a hub model."),
+        "load_format": Flag(None, "dummy makes random weights from the config, for benchmarks."),
         "device": Flag("DEVICE", "auto, cpu, cuda or cuda:N."),
         "dtype": Flag(None, "The number format to compute in."),
         "quantization": Flag(None, "Quantise the weights while loading them."),

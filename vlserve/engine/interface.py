@@ -13,7 +13,7 @@ from vlserve.types import Prompt, SamplingParams
 # An internal setting: `module:function` with the signature of `load_runner`. Tests inject faults
 # through it. It is read from the environment alone, never from a bundle or a request.
 RUNNER_VARIABLE = "VLSERVE_INTERNAL_RUNNER"
-DEFAULT_RUNNER = "vlserve.engine.runner.model_runner:load"
+DEFAULT_RUNNER = "vlserve.engine.runner.loader:load"
 
 
 class Runner(Protocol):

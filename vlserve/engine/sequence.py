@@ -12,7 +12,7 @@ from vlserve.types import Grid, Prompt, SamplingParams
 
 
 class SequenceState:
-    """Everything but `tokens` follows from the prompt, and is worked out when a step needs it."""
+    """What follows from the request is worked out when a step needs it."""
 
     def __init__(
         self, prompt: Prompt, params: SamplingParams, output: Sequence[int], mrope: bool
@@ -22,7 +22,20 @@ class SequenceState:
         self.prompt_length = len(prompt.token_ids)
         self.tokens = [*prompt.token_ids, *output]
         self.blocks: NDArray[np.int32] = np.empty(0, np.int32)
+        self.scores: list[list[bytes]] = []  # of the prompt's chunks so far, if they are wanted
         self._mrope = mrope and bool(prompt.spans)
+        self.penalized = any(
+            (params.repetition_penalty - 1, params.presence_penalty, params.frequency_penalty)
+        )
+        # A token cannot be drawn until the host knows the one before it.
+        self.needs_history = (
+            params.grammar is not None
+            or bool(params.no_repeat or params.thinking_budget)
+            or any(len(word) > 1 for word in params.bad_words)
+        )
+        self.restricted = self.needs_history or bool(
+            params.allowed_token_ids or params.bad_words or params.min_tokens
+        )
 
     def take_blocks(self, chunk: Chunk) -> None:
         if chunk.kept > len(self.blocks):
@@ -31,17 +44,6 @@ class SequenceState:
             self.blocks = np.concatenate(
                 [self.blocks[: chunk.kept], np.array(chunk.blocks, np.int32)]
             )
-
-    @property
-    def needs_history(self) -> bool:
-        """Whether a token cannot be drawn until the host knows the one before it."""
-        params = self.params
-        penalties = (
-            params.repetition_penalty - 1,
-            params.presence_penalty,
-            params.frequency_penalty,
-        )
-        return params.grammar is not None or any(penalties)
 
     def output(self, count: int, start: int = 0) -> list[int]:
         """Output tokens [start, count). A replay knows more of them than have been drawn."""
@@ -62,5 +64,7 @@ class SequenceState:
         return {span.digest: span.grid for span in self.prompt.spans}
 
     @cached_property
-    def distinct_prompt_tokens(self) -> NDArray[np.int64]:
-        return np.array(list(set(self.prompt.token_ids)), np.int64)
+    def bias(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """`logit_bias` as ids and amounts."""
+        bias = dict(self.params.logit_bias)
+        return np.array([*bias], np.int64), np.array([*bias.values()], np.float32)

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlserve.kernels import sampling
 from vlserve.kernels.interface import (
     Batch,
     DeltaRule,
@@ -226,6 +228,30 @@ class Kernels:
             inner = F.silu(F.linear(x[tokens], gates[expert])) * F.linear(x[tokens], ups[expert])
             out[tokens] += F.linear(inner, downs[expert]) * weights[tokens, picks, None]
         return out.to(x.dtype)
+
+    def penalize(
+        self,
+        logits: Tensor,
+        counts: Tensor,
+        token_ids: Tensor,
+        rows: NDArray[np.int32],
+        amounts: NDArray[np.float64],
+    ) -> None:
+        """In place. Each of `rows` is a row of logits, its row of `counts`, and the start and stop
+        of the `token_ids` that count as well. `amounts`: repetition, presence and frequency.
+        """
+        sampling.penalize(logits, counts, token_ids, rows, amounts, self.upload)
+
+    def mask(self, logits: Tensor, rows: NDArray[np.int32], masks: NDArray[np.uint8]) -> None:
+        """In place, minus infinity wherever a row's bit is clear. The lowest bit comes first."""
+        sampling.mask(logits, rows, masks, self.upload)
+
+    def draw(self, logits: Tensor, knobs: NDArray[np.float64]) -> Tensor:
+        """A token for each row, valid even if the row is not finite. It may overwrite `logits`.
+
+        A row's knobs are temperature (0 is greedy), min_p, top_k, top_p and a uniform number.
+        """
+        return sampling.draw(logits, knobs, self.upload)
 
     def fuse_decoder(
         self, layers: Sequence[FusedLayer], kept: Sequence[LayerCache | LayerState]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,7 @@ from vlserve.spec import Activation
 # The largest error of any row, relative to that row's length: a few roundings of each format.
 # With integer products, attention and the cache are in a 16-bit float format.
 TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2, "int16": 2e-2, "int8": 6e-2}
+SAMPLED_VOCABULARY = 9008
 
 
 class Mismatch(Exception):
@@ -111,6 +113,10 @@ def checks(kernels: Kernels, shapes: Shapes, deterministic: bool = False) -> lis
     if overrides(kernels, "fuse_decoder"):
         found.append(Check("fused_decoder", (), partial(_fused_decoder, spans=mixed)))
     found += _hybrid_checks(shapes, deterministic)
+    if overrides(kernels, "draw"):
+        found.append(Check("penalize", ("penalize",), _penalize))
+        found.append(Check("mask", ("mask",), _mask))
+        found.append(Check("draw", ("draw",), _draw))
     if deterministic:
         found.append(Invariance("linear_invariance", (), _linear_twice))
         found.append(Invariance("attention_invariance", (), _attend_twice))
@@ -254,6 +260,34 @@ def _fused_decoder(inputs: Inputs, spans: Sequence[Span]) -> Tensor:
     if fused := kernels.fuse_decoder([layer], [cache]):
         return fused(hidden, batch, 0, 1)
     return decoder_layer(kernels, hidden, layer, cache, batch)
+
+
+def _logits(inputs: Inputs, rows: int) -> Tensor:
+    """Longer than a tile, and in steps of a quarter, so that there are ties."""
+    values = np.random.default_rng(0).normal(0, 10, (rows, SAMPLED_VOCABULARY)).round() / 4
+    return inputs.kernels.upload(values.astype(np.float32))
+
+
+def _penalize(inputs: Inputs) -> Tensor:
+    kernels, logits = inputs.kernels, _logits(inputs, 3)
+    counts = kernels.upload(np.arange(2 * logits.shape[1], dtype=np.int32).reshape(2, -1) % 7)
+    latest = np.array([0, 0, logits.shape[1] - 1])
+    rows = np.array([(0, 1, 0, 0), (2, 0, 0, 3)], np.int32)
+    kernels.penalize(logits, counts, kernels.upload(latest), rows, np.array([[2, 0.5, 1.5]] * 2))
+    return torch.cat([logits, logits[:, [0, -1]] * 100], dim=1)
+
+
+def _mask(inputs: Inputs) -> Tensor:
+    logits = _logits(inputs, 3)
+    masks = np.random.default_rng(0).integers(256, size=(2, logits.shape[1] // 8), dtype=np.uint8)
+    inputs.kernels.mask(logits, np.array([2, 0], np.int32), masks)
+    return logits.clamp(min=-50)
+
+
+def _draw(inputs: Inputs) -> Tensor:
+    knobs = [(0, 0, 0, 1, 0), (1, 0, 0, 1, 0.97), (1, 0, 0, 0.6, 0.5), (2, 0.1, 9, 0.8, 0.7)]
+    tokens = inputs.kernels.draw(_logits(inputs, len(knobs)), np.array(knobs))
+    return torch.nn.functional.one_hot(tokens, SAMPLED_VOCABULARY)
 
 
 def _linear_twice(inputs: Inputs) -> Tensor:

@@ -23,6 +23,7 @@ class ImageRows(NamedTuple):
 class Output(NamedTuple):
     logits: Tensor  # [sampled rows, vocabulary], float32
     sums: Tensor  # [tokens], float32: finite when the token's last hidden state is
+    hidden: Tensor | None = None  # [tokens, hidden]: those states; a graph's replay keeps none
 
 
 class Model(Protocol):
@@ -51,3 +52,6 @@ class Model(Protocol):
         images: Sequence[ImageRows] = (),
     ) -> Output:
         """`sampled` holds the rows that need logits; None is all of them."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From rows of `Output.hidden`: [rows, vocabulary], float32."""

@@ -21,7 +21,7 @@ from vlserve.types import Grid, Pixels
 
 @dataclass
 class Encoding:
-    """An image part of the way through a tower."""
+    """An image part of the way through a tower, or several end to end."""
 
     grid: Grid
     hidden: Tensor  # [patches, width]
@@ -29,6 +29,7 @@ class Encoding:
     rotation: Rotation | None = None
     stage: int = 0  # the next layer
     taps: list[Tensor] = field(default_factory=list)  # DeepStack features so far
+    parts: list["Encoding"] = field(default_factory=list)  # the images, if there are several
 
 
 class Tower(ABC):
@@ -78,9 +79,37 @@ class Tower(ABC):
         hidden = self.kernels.linear(self._patches(pixels, grid), self.patch_embedding)
         return Encoding(grid, hidden, list(range(0, len(hidden) + 1, len(hidden) // grid.t)))
 
+    def join(self, parts: list[Encoding]) -> Encoding:
+        """Images at the first stage, as one: each layer is then launched once for them all."""
+        if len(parts) == 1:
+            return parts[0]
+        rotations = [part.rotation for part in parts if part.rotation is not None]
+        joint = Encoding(
+            Grid(1, 1, sum(part.grid.tokens for part in parts)),
+            torch.cat([part.hidden for part in parts]),
+            [],
+            parts=parts,
+        )
+        if rotations:
+            cos, sin = [r.cos for r in rotations], [r.sin for r in rotations]
+            joint.rotation = Rotation(torch.cat(cos), torch.cat(sin))
+        return joint
+
+    def split(self, joint: Encoding) -> list[Encoding]:
+        """The images that were joined, each as far as they have come together."""
+        if not joint.parts:
+            return [joint]
+        tokens = [part.grid.tokens for part in joint.parts]
+        hiddens = joint.hidden.split_with_sizes([len(part.hidden) for part in joint.parts])
+        taps = [tap.split_with_sizes(tokens) for tap in joint.taps]
+        for index, part in enumerate(joint.parts):
+            part.hidden, part.stage = hiddens[index], joint.stage
+            part.taps = [pieces[index] for pieces in taps]
+        return joint.parts
+
     def advance(self, encoding: Encoding) -> None:
         """Run the next layer."""
-        layer, runs = self.layers[encoding.stage], Runs(self.runs(encoding), encoding.rotation)
+        layer, runs = self.layers[encoding.stage], Runs(self._all_runs(encoding), encoding.rotation)
         if (dense := as_dense(layer)) and (fused := self.kernels.fuse_vision(dense)):
             encoding.hidden = fused(encoding.hidden, *runs)
         else:
@@ -109,6 +138,13 @@ class Tower(ABC):
         rows, columns, features = table.shape
         squares = table.reshape(rows // merge, merge, columns // merge, merge, features)
         return squares.transpose(1, 2).reshape(-1, features)
+
+    def _all_runs(self, encoding: Encoding) -> list[int]:
+        starts = [0]
+        for part in encoding.parts or [encoding]:
+            part.stage, offset = encoding.stage, starts[-1]
+            starts += [offset + start for start in self.runs(part)[1:]]
+        return starts
 
     def _patches(self, pixels: Pixels, grid: Grid) -> Tensor:
         """Normalised, each laid out like the convolution's weight: colour, frame, row, column."""

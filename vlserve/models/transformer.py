@@ -112,11 +112,13 @@ class Transformer:
         if self._levels < len(self.layers):
             hidden = self._run(hidden, batch, self._levels, len(self.layers))
         sums = hidden.sum(1, dtype=torch.float32)
-        if sampled is not None:
-            hidden = hidden.index_select(0, sampled)
+        wanted = hidden if sampled is None else hidden.index_select(0, sampled)
+        return Output(self.logits(wanted), sums, hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
         if not len(hidden):
-            return Output(sums.new_empty(0, self.spec.vocab_size), sums)
-        return Output(kernels.logits(kernels.norm(hidden, self.norm), self.head), sums)
+            return hidden.new_empty(0, self.spec.vocab_size, dtype=torch.float32)
+        return self.kernels.logits(self.kernels.norm(hidden, self.norm), self.head)
 
     def _run(self, hidden: Tensor, batch: Batch, start: int, stop: int) -> Tensor:
         if self._fused is not None:

@@ -36,7 +36,10 @@ class Cluster(Pool):
 
     async def find_model(self) -> Checkpoint:
         if not self._address:  # once for all replicas, with progress and with clear errors
-            await asyncio.to_thread(load_checkpoint, self.settings.model, self.settings.revision)
+            settings = self.settings
+            await asyncio.to_thread(
+                load_checkpoint, settings.model, settings.revision, weights=settings.reads_weights
+            )
         handler = signal.getsignal(signal.SIGTERM)
         self._join()
         signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without draining

@@ -36,7 +36,7 @@ class EngineBackend(Backend):
     async def find_model(self) -> Checkpoint:
         settings = self.settings
         checkpoint = self._given or await asyncio.to_thread(
-            load_checkpoint, settings.model, settings.revision
+            load_checkpoint, settings.model, settings.revision, weights=settings.reads_weights
         )
         self._preparer = await asyncio.to_thread(
             Preparer, settings, checkpoint, lambda kind: self.metrics.faults.labels(kind).inc()

@@ -4,7 +4,6 @@ The host waits once for each step, when it reads the samples. By then the next s
 its input tokens copied on the device from this one's draws.
 """
 
-import dataclasses
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,11 +22,12 @@ from vlserve.engine.runner.inputs import Inputs
 from vlserve.engine.runner.memory import CacheBudget, Limits, size
 from vlserve.engine.runner.model_runner import Launched, ModelRunner, out_of_memory
 from vlserve.engine.sampling.sampler import Drawn
+from vlserve.engine.sampling.turn import Turn
 from vlserve.errors import UsageError
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.kernels.selfcheck import summarize
 from vlserve.layers.layer import Room
-from vlserve.messages import Chunk, Sample, Step
+from vlserve.messages import Sample, Step
 from vlserve.models.interface import Model, Output
 from vlserve.models.tower import Tower
 from vlserve.spec import Checkpoint
@@ -38,6 +38,9 @@ log = logging.getLogger(__name__)
 LARGE_CARD = 70 * GIB
 # For the allocator's rounding, and for library code that is loaded on first use.
 HEADROOM = 256 * MIB
+# On paper, products stay bound by memory up to about a hundred rows. A row then costs its draw, and
+# its attention, which reads a hundredth as much as a 7B model's weights at 2,500 tokens.
+DRAFT_ROWS, ROW_COST = 64, 0.02
 
 
 class InFlight(NamedTuple):
@@ -60,55 +63,45 @@ class GpuRunner(ModelRunner):
         self.card = card or CudaDevice(kernels.device)
         self.graphs: DecodeGraphs | None = None
         self._in_flight: deque[InFlight] = deque()
-        self._chunks: Sequence[Chunk] = ()  # of the step being launched
         self._capturable = isinstance(kernels, GpuKernels) and kernels.capturable
         self._eager = settings.enforce_eager or not self._capturable
         super().__init__(settings, checkpoint, model)
-        self._capture(self.capacity.max_num_seqs, self.capacity.max_model_len, verify=True)
+        rows = max(self.capacity.max_num_seqs, self.capacity.draft_rows)
+        self._capture(rows, self.capacity.max_model_len, verify=True)
         details = self.capacity.details | {"decode": "graphs" if self.graphs else "eager"}
         self.capacity = structs.replace(self.capacity, details=details)
 
-    def decode(self, chunks: Sequence[Chunk]) -> Launched:
-        self._chunks = chunks
-        return super().decode(chunks)
-
-    def forward(self, inputs: Inputs) -> Output:
+    def forward(self, inputs: Inputs, token_ids: Tensor) -> Output:
+        # Where every token draws, each is a decode or a draft's.
+        if inputs.max_query > 1 and len(inputs.sampled) == len(inputs.slots):
+            inputs = inputs.row_by_row()
         if self.graphs is not None and self.graphs.covers(inputs):
-            output = self.graphs.replay(inputs, self.token_ids(inputs))
-        else:
-            output = super().forward(inputs)
-        # A grammar or a penalty needs the last token on the host. Waiting for it only now, with
-        # the decoder's work queued, keeps the device busy while the sampler is prepared.
-        if any(chunk.sample and self.sequences[chunk.seq].needs_history for chunk in self._chunks):
+            return self.graphs.replay(inputs, token_ids)
+        return super().forward(inputs, token_ids)
+
+    def draw(self, logits: Tensor, turns: Sequence[Turn], token_ids: Tensor) -> Drawn:
+        # A grammar or a ban needs the last token on the host. Waiting for it only now, with the
+        # decoder's work queued, keeps the device busy while the masks are made.
+        if any(turn.state.needs_history for turn in turns):
             while self._in_flight:
                 self._finish()
-        return output
+        return super().draw(logits, turns, token_ids)
 
     def token_ids(self, inputs: Inputs) -> Tensor:
         token_ids = super().token_ids(inputs)
-        unknown = [
-            (chunk.seq, end - 1)
-            for chunk, end in zip(self._chunks, inputs.batch.query_starts[1:].tolist(), strict=True)
-            if chunk.start + chunk.count > len(self.sequences[chunk.seq].tokens)
-        ]
-        if not unknown:
+        if not inputs.unknown:
             return token_ids
         previous, drawn, _ = self._in_flight[-1]
         assert drawn is not None
-        rows = {row.seq: number for number, row in enumerate(previous.rows)}
-        pairs = np.array([(rows[seq], place) for seq, place in unknown], np.int64)
-        sources, places = self.kernels.upload(pairs.T)
+        rows = {turn.seq: turn.row for turn in previous.turns}
+        pairs = [[rows[seq] for seq, _ in inputs.unknown], [place for _, place in inputs.unknown]]
+        sources, places = self.kernels.upload(np.array(pairs))
         return token_ids.index_copy_(0, places, drawn.index_select(0, sources))
 
     def settle(self, launched: Launched) -> None:
         """Queue the copies now: the next step overwrites a graph's outputs."""
-        download, sums, drawn = self.card.download, launched.sums, launched.drawn
-        results = dataclasses.replace(
-            launched,
-            sums=None if sums is None else download(sums),
-            drawn=None if drawn is None else Drawn(*map(download, drawn)),
-        )
-        tokens = None if drawn is None else drawn.tokens
+        results = launched.moved(self.card.download)
+        tokens = None if launched.drawn is None else launched.drawn.tokens
         self._in_flight.append(InFlight(results, tokens, self.card.fence()))
 
     def collect(self) -> list[Sample]:
@@ -136,7 +129,10 @@ class GpuRunner(ModelRunner):
                 cached //= 2
             if cached < memory.ENCODER_CACHE_TOKENS and not tower.spec.tile_size:
                 log.info("Memory limits an image or a video to %d tokens", cached)
-        return memory.step_limits(self.settings, self.model, tokens, budget, cached)
+        limits = memory.step_limits(self.settings, self.model, tokens, budget, cached)
+        if not self._capturable:
+            return limits
+        return memory.with_drafts(limits, self.settings, self.model, DRAFT_ROWS, ROW_COST)
 
     def cache_budget(self, limits: Limits) -> CacheBudget:
         settings, card = self.settings, self.card
@@ -178,7 +174,7 @@ class GpuRunner(ModelRunner):
         kernels = self.kernels
         shape = (1 + len(tower.spec.deepstack_layers), cached, self.model.spec.hidden_size)
         full = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
-        return full, profile_run.encode_largest(tower, memory.longest_span(tower, cached))
+        return full, profile_run.encode_largest(tower, memory.longest_pass(tower, cached))
 
     def _rehearse(self, limits: Limits, loaded: Memory) -> int:
         """Run the largest work, which also compiles every kernel. Gives its memory in bytes."""
@@ -188,7 +184,7 @@ class GpuRunner(ModelRunner):
         context = settings.max_model_len or self.model.spec.max_positions
         context = min(context, max(settings.block_size, room // self.model.keeps.token_bytes))
         self.model.allocate(Room(1, settings.block_size, slots=1))
-        self._capture(limits.max_num_seqs, context, verify=False)
+        self._capture(limits.logit_rows, context, verify=False)
         images = tower and self._hold_images(tower, limits.encoder_cache_tokens)
         # Only the reference's attention takes memory that grows with the context.
         work = profile_run.largest_step(

@@ -140,7 +140,7 @@ class DecodeGraphs:
         size = len(host.lengths)
         batch = self._batch(host, self._model.rotary(self._rows[POSITIONS, :size]))
         output = self._model.forward(self._token_ids[:size], batch)
-        self._logits[:size], self._sums[:size] = output
+        self._logits[:size], self._sums[:size] = output.logits, output.sums
 
     def _trial(self, seqs: int) -> Inputs:
         """Decodes of ragged lengths. All have block 0 as their history, then one of their own.

@@ -1,7 +1,8 @@
 """A step's chunks, laid out as flat arrays on the host."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
@@ -22,36 +23,52 @@ class ImageSlice(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    token_ids: NDArray[np.int64]  # 0 where the step before has not yet reported the token
+    token_ids: NDArray[np.int64]  # 0 where they are `unknown`
     positions: NDArray[np.int64]  # [3, tokens]
     slots: NDArray[np.int32]
     batch: HostBatch
-    sampled: NDArray[np.int64]  # the last row of each chunk that samples
+    sampled: NDArray[np.int64]  # the last row of each chunk that samples, and its draft's
     images: list[ImageSlice]
     max_query: int
     max_length: int
     state_slots: NDArray[np.int32] | None = None  # [seqs, 2], for a model with recurrent layers
+    # The sequence and the row of each token that the step before has not yet reported.
+    unknown: list[tuple[int, int]] = field(default_factory=list)
+
+    def row_by_row(self) -> "Inputs":
+        """The same work with each token as a decode of its own, which graphs can run.
+
+        A layer stores all its keys and values before it attends, so a token sees those before it.
+        """
+        owners, indices = _places(self.batch)
+        starts = np.arange(len(owners) + 1, dtype=np.int32)
+        batch = HostBatch(starts, (indices + 1).astype(np.int32), self.batch.block_tables[owners])
+        return replace(self, batch=batch, max_query=1)
 
 
 def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size: int) -> Inputs:
     """`states` holds each chunk's sequence."""
     tables = np.zeros((len(chunks), max(len(state.blocks) for state in states)), np.int32)
     token_ids: list[int] = []
-    query_starts, lengths = [0], []
+    sampled: list[int] = []
+    query_starts, lengths, unknown = [0], [], []
     for row, (chunk, state) in enumerate(zip(chunks, states, strict=True)):
-        end = chunk.start + chunk.count
-        known = state.tokens[chunk.start : end]
-        if len(known) < chunk.count - 1 or len(state.blocks) * block_size < end:
+        end, reach = chunk.start + chunk.count, chunk.start + chunk.count + len(chunk.draft)
+        if end > len(state.tokens) + 1 or len(state.blocks) * block_size < reach:
             raise ValueError(f"{chunk} reaches past its sequence's tokens or blocks")
-        token_ids += known if len(known) == chunk.count else [*known, 0]
+        token_ids += state.tokens[chunk.start : end]
+        if end > len(state.tokens):
+            unknown.append((chunk.seq, len(token_ids)))
+            token_ids.append(0)
+        if chunk.sample:
+            sampled += range(len(token_ids) - 1, len(token_ids) + len(chunk.draft))
+        token_ids += chunk.draft
         tables[row, : len(state.blocks)] = state.blocks
         query_starts.append(len(token_ids))
-        lengths.append(end)
+        lengths.append(reach)
     batch = HostBatch(np.array(query_starts, np.int32), np.array(lengths, np.int32), tables)
 
-    counts = [chunk.count for chunk in chunks]
-    owners = np.arange(len(chunks)).repeat(counts)
-    indices = np.arange(len(token_ids)) + (batch.lengths - batch.query_starts[1:])[owners]
+    owners, indices = _places(batch)
     blocks, offsets = np.divmod(indices, block_size)
     positions = np.empty((3, len(token_ids)), np.int64)
     positions[:] = indices + np.array([state.shift for state in states])[owners]
@@ -62,7 +79,6 @@ def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size
             if state.positions is not None:
                 own = state.positions[:, chunk.start : chunk.start + chunk.count]
                 positions[:, first : first + own.shape[1]] = own
-    sampled = [end - 1 for chunk, end in zip(chunks, query_starts[1:], strict=True) if chunk.sample]
     state_slots = [(c.state.source, c.state.target) for c in chunks if c.state is not None]
     return Inputs(
         token_ids=np.array(token_ids, np.int64),
@@ -71,10 +87,18 @@ def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size
         batch=batch,
         sampled=np.array(sampled, np.int64),
         images=images,
-        max_query=max(counts),
+        max_query=max(map(sub, query_starts[1:], query_starts)),
         max_length=max(lengths),
         state_slots=np.array(state_slots, np.int32) if state_slots else None,
+        unknown=unknown,
     )
+
+
+def _places(batch: HostBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each of a step's tokens: its chunk, and its index in its sequence."""
+    starts = batch.query_starts
+    owners = np.arange(len(batch.lengths)).repeat(starts[1:] - starts[:-1])
+    return owners, np.arange(len(owners)) + (batch.lengths - starts[1:])[owners]
 
 
 def _image_slices(chunk: Chunk, state: SequenceState, first_row: int) -> Iterator[ImageSlice]:

@@ -18,8 +18,12 @@ ROWS_PER_EXPERT = 16
 # Qwen's own limit for one image, and 256 of SmolVLM's tiles.
 ENCODER_CACHE_TOKENS = 16384
 SMALLEST_ENCODER_CACHE = 1024
-# Logits, their logarithms, probabilities and integer weights, with copies, for one token id.
+# For one token id: logits and their logarithms, copies, a penalty's count, and a prompt's scores.
 SAMPLER_BYTES = 36
+# The native kernels' rows for drafts, and their cost as `benchmarks.speculation` measures it.
+CPU_DRAFT_ROWS, CPU_ROW_COST = 32, 0.15
+# Tiles share a pass of the tower on a GPU, up to this many patches.
+PASS_PATCHES = 16384
 # More snapshots than this would hardly be used.
 SNAPSHOTS_PER_SEQUENCE = 8
 # The allocator's slack, grammars, and the prompts of running sequences.
@@ -34,6 +38,12 @@ class Limits:
     max_num_seqs: int
     encoder_cache_tokens: int
     encoder_budget: int
+    draft_rows: int = 0
+    row_cost: float = 0.0
+
+    @property
+    def logit_rows(self) -> int:
+        return max(self.max_num_seqs, self.draft_rows)
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,15 @@ def step_limits(
     return Limits(tokens, seqs, encoder_cache_tokens, encoder_budget)
 
 
+def with_drafts(limits: Limits, settings: Settings, model: Model, rows: int, cost: float) -> Limits:
+    """A recurrent state cannot be taken back, so a model with one does not speculate."""
+    if not settings.speculative_decoding or model.keeps.state_bytes:
+        return limits
+    if (experts := model.spec.experts) is not None:
+        cost = max(cost, (1 - experts.chosen / experts.count) / 2)  # a row reads experts of its own
+    return replace(limits, draft_rows=min(rows, limits.max_num_batched_tokens), row_cost=cost)
+
+
 def cpu_limits(settings: Settings, model: Model, free: int) -> Limits:
     flops = 2 * model.parameters
     tokens = min(max(2 ** round(math.log2(CPU_STEP_FLOPS / flops)), 64), 2048)
@@ -71,7 +90,10 @@ def cpu_limits(settings: Settings, model: Model, free: int) -> Limits:
             cached //= 2
         if cached < ENCODER_CACHE_TOKENS and not tower.spec.tile_size:
             log.info("Memory limits an image or a video to %d tokens", cached)
-    return step_limits(settings, model, tokens, budget, cached)
+    limits = step_limits(settings, model, tokens, budget, cached)
+    if model.kernels.name != "cpu":  # the others attend a sequence at a time, or are interpreted
+        return limits
+    return with_drafts(limits, settings, model, CPU_DRAFT_ROWS, CPU_ROW_COST)
 
 
 def longest_span(tower: Tower, encoder_cache_tokens: int) -> int:
@@ -79,6 +101,14 @@ def longest_span(tower: Tower, encoder_cache_tokens: int) -> int:
     if spec.tile_size is None:
         return encoder_cache_tokens
     return (spec.tile_size // spec.patch_size // spec.merge_size) ** 2
+
+
+def longest_pass(tower: Tower, encoder_cache_tokens: int) -> int:
+    """The most tokens in one pass of a tower. On a CPU, one tile keeps the cores busy."""
+    span = longest_span(tower, encoder_cache_tokens)
+    if tower.kernels.device.type == "cpu":
+        return span
+    return max(span, min(PASS_PATCHES // tower.spec.merge_size**2, encoder_cache_tokens))
 
 
 def image_bytes(model: Model, encoder_cache_tokens: int) -> int:
@@ -106,7 +136,7 @@ def step_bytes(model: Model, limits: Limits, context: int) -> int:
         picks = experts.chosen + -(-experts.shared_size // experts.size)
         token += 4 * 2 * picks * (spec.hidden_size + experts.size)
     gathered = context * (8 * spec.kv_heads * spec.head_dim + 6 * model.kernels.slab_rows)
-    sampler = limits.max_num_seqs * spec.vocab_size * SAMPLER_BYTES
+    sampler = limits.logit_rows * spec.vocab_size * SAMPLER_BYTES
     return limits.max_num_batched_tokens * token + gathered + sampler
 
 

@@ -2,39 +2,32 @@
 
 import contextlib
 import dataclasses
-import logging
-import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from itertools import accumulate
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from vlserve.config import Settings
 from vlserve.engine.runner import memory
-from vlserve.engine.runner.embeddings import Embeddings
+from vlserve.engine.runner.embeddings import Embeddings, Work
 from vlserve.engine.runner.inputs import Inputs, lay_out
 from vlserve.engine.runner.memory import CacheBudget, Limits
 from vlserve.engine.sampling.grammar import Grammars
-from vlserve.engine.sampling.sampler import Drawn, Row, Sampler, read_samples
+from vlserve.engine.sampling.sampler import Drawn, Sampler, read_samples
+from vlserve.engine.sampling.scores import Scored, keep, score
+from vlserve.engine.sampling.turn import Turn
 from vlserve.engine.sequence import SequenceState
-from vlserve.errors import UsageError
 from vlserve.kernels.interface import Batch
-from vlserve.kernels.reference import Kernels
-from vlserve.kernels.select import select_kernels
 from vlserve.layers.layer import Room
-from vlserve.layers.weights import TensorFiles, Weights
 from vlserve.messages import Capacity, Chunk, Sample, Step
-from vlserve.models import build_model
 from vlserve.models.interface import ImageRows, Model, Output
-from vlserve.resources import available_memory, usable_cores
+from vlserve.resources import available_memory
 from vlserve.spec import Checkpoint
 from vlserve.types import Prompt, SamplingParams
-
-log = logging.getLogger(__name__)
 
 ALLOCATION_FAILURES = ("DefaultCPUAllocator", "std::bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
 
@@ -44,9 +37,18 @@ class Launched:
     """A step whose results may still be on the device."""
 
     chunks: Sequence[Chunk] = ()
-    rows: Sequence[Row] = ()  # one for each chunk that samples
+    turns: Sequence[Turn] = ()  # one for each chunk that samples
     sums: Tensor | None = None  # of `Output`; None when the step only encodes or evicts
     drawn: Drawn | None = None  # None when no chunk samples
+    scored: Sequence[tuple[Chunk, SequenceState, Scored]] = ()
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Launched":
+        return dataclasses.replace(
+            self,
+            sums=None if self.sums is None else move(self.sums),
+            drawn=None if self.drawn is None else Drawn(*map(move, self.drawn)),
+            scored=[(chunk, state, Scored(*map(move, own))) for chunk, state, own in self.scored],
+        )
 
 
 class ModelRunner:
@@ -58,12 +60,15 @@ class ModelRunner:
         self.settings = settings
         self.model = model
         self.kernels = model.kernels
-        self.sampler = Sampler(Grammars(checkpoint), self.kernels.upload)
         self.sequences: dict[int, SequenceState] = {}
         self.results: deque[list[Sample]] = deque()
-        if model.tower is not None:
-            self.embeddings = Embeddings(model.tower)
         limits, (token_bytes, state_bytes) = self.limits(), model.keeps
+        if model.tower is not None:
+            tokens = memory.longest_pass(model.tower, limits.encoder_cache_tokens)
+            self.embeddings = Embeddings(model.tower, tokens)
+        grammars = Grammars(checkpoint, self.kernels.tick)
+        self.sampler = Sampler(self.kernels, grammars, limits.max_num_seqs, model.spec.vocab_size)
+        self._logit_rows = limits.logit_rows
         budget = self.cache_budget(limits)
         slots, limits, budget = memory.size_states(settings, state_bytes, limits, budget)
         blocks, context = memory.size_cache(
@@ -98,7 +103,7 @@ class ModelRunner:
     def launch(self, step: Step) -> None:
         with out_of_memory(), torch.inference_mode():
             self.encode(step)
-            launched = self.decode(step.chunks) if step.chunks else Launched()
+            launched = self.execute(step.chunks) if step.chunks else Launched()
         self.settle(launched)
 
     def collect(self) -> list[Sample]:
@@ -107,24 +112,43 @@ class ModelRunner:
     def encode(self, step: Step) -> None:
         for digest in step.evict:
             self.embeddings.evict(digest)
-        for work in step.encodes:
-            state = self.sequences[work.seq]
-            pixels, grid = state.prompt.pixels[work.digest], state.grids[work.digest]
-            self.embeddings.encode(work.digest, pixels, grid, work.start, work.stop)
+        works = []
+        for encode in step.encodes:
+            state, digest = self.sequences[encode.seq], encode.digest
+            works.append(Work(encode, state.prompt.pixels[digest], state.grids[digest]))
+        if works:
+            self.embeddings.encode(works)
 
-    def decode(self, chunks: Sequence[Chunk]) -> Launched:
+    def execute(self, chunks: Sequence[Chunk]) -> Launched:
         states = [self.sequences[chunk.seq] for chunk in chunks]
         for chunk, state in zip(chunks, states, strict=True):
             state.take_blocks(chunk)
-        logits, sums = self.forward(lay_out(chunks, states, self.settings.block_size))
-        rows = [
-            Row(chunk.seq, state, chunk.start + chunk.count - state.prompt_length)
-            for chunk, state in zip(chunks, states, strict=True)
-            if chunk.sample
-        ]
-        return Launched(chunks, rows, sums, self.sampler.draw(logits, rows) if rows else None)
+        inputs = lay_out(chunks, states, self.settings.block_size)
+        token_ids = self.token_ids(inputs)
+        logits, sums, hidden = self.forward(inputs, token_ids)
+        turns, scored, row = [], [], 0
+        for chunk, state, start in zip(
+            chunks, states, inputs.batch.query_starts.tolist(), strict=False
+        ):
+            if chunk.score:
+                # Only the prompt's last token can be in a graph, and it scores nothing.
+                own = sums[:0] if hidden is None else hidden[start : start + chunk.count]
+                scored.append(
+                    (chunk, state, score(self.model, chunk, state, own, self._logit_rows))
+                )
+            if chunk.sample:
+                index = chunk.start + chunk.count - state.prompt_length
+                turns.append(
+                    Turn(chunk.seq, state, index, row, start + chunk.count - 1, chunk.draft)
+                )
+                row += 1 + len(chunk.draft)
+        drawn = self.draw(logits, turns, token_ids) if turns else None
+        return Launched(chunks, turns, sums, drawn, scored)
 
-    def forward(self, inputs: Inputs) -> Output:
+    def draw(self, logits: Tensor, turns: Sequence[Turn], token_ids: Tensor) -> Drawn:
+        return self.sampler.draw(logits, turns, token_ids)
+
+    def forward(self, inputs: Inputs, token_ids: Tensor) -> Output:
         upload, host = self.kernels.upload, inputs.batch
         batch = Batch(
             query_starts=upload(host.query_starts),
@@ -142,7 +166,7 @@ class ModelRunner:
             ImageRows(image.rows, self.embeddings[image.digest][:, image.tokens])
             for image in inputs.images
         ]
-        return self.model.forward(self.token_ids(inputs), batch, sampled, images)
+        return self.model.forward(token_ids, batch, sampled, images)
 
     def token_ids(self, inputs: Inputs) -> Tensor:
         return self.kernels.upload(inputs.token_ids)
@@ -153,19 +177,33 @@ class ModelRunner:
         self.results.append(samples)
         if launched.sums is None:
             return
-        finite = np.isfinite(launched.sums.numpy()).tolist()
-        drawn = read_samples(launched.drawn, launched.rows) if launched.drawn else []
-        draws = zip(launched.rows, drawn, strict=True)
-        end = 0
-        for chunk in launched.chunks:
-            start, end = end, end + chunk.count
-            row, sample = next(draws) if chunk.sample else (None, None)
-            if not all(finite[start:end]):
-                samples.append(Sample(chunk.seq, 0, error="non_finite"))
-            elif row is not None and sample is not None:
-                samples.append(sample)
-                if sample.error is None and len(row.state.tokens) == chunk.start + chunk.count:
-                    row.state.tokens.append(sample.token)
+        spoilt = _non_finite(launched.chunks, launched.sums)
+        samples += [Sample(seq, 0, error="non_finite") for seq in spoilt]
+        scores = {chunk.seq: keep(state, chunk, own) for chunk, state, own in launched.scored}
+        drawn = read_samples(launched.drawn, launched.turns) if launched.drawn else []
+        for turn, own in zip(launched.turns, drawn, strict=True):
+            if turn.seq in spoilt:
+                continue
+            if turn.seq in scores:
+                own[0] = structs.replace(own[0], prompt_scores=scores[turn.seq])
+            samples += own
+            tokens = turn.state.tokens
+            for position, sample in enumerate(own, turn.state.prompt_length + turn.index):
+                if sample.error is None and position == len(tokens):
+                    tokens.append(sample.token)
+
+
+def _non_finite(chunks: Sequence[Chunk], sums: Tensor) -> list[int]:
+    """The sequences with such a token. A draft's tokens do not count."""
+    finite = np.isfinite(sums.numpy())
+    if finite.all():
+        return []
+    starts = accumulate((chunk.count + len(chunk.draft) for chunk in chunks), initial=0)
+    return [
+        chunk.seq
+        for chunk, start in zip(chunks, starts, strict=False)
+        if not finite[start : start + chunk.count].all()
+    ]
 
 
 @contextlib.contextmanager
@@ -178,48 +216,3 @@ def out_of_memory() -> Iterator[None]:
         if known or isinstance(error, torch.OutOfMemoryError):
             raise MemoryError(str(error).partition("\n")[0]) from error
         raise
-
-
-def load(settings: Settings, checkpoint: Checkpoint, tick: Callable[[], None]) -> ModelRunner:
-    if (settings.max_model_len or 0) > checkpoint.text.max_positions:
-        raise UsageError(
-            f"--max-model-len {settings.max_model_len} is longer than the model's context; "
-            f"use at most {checkpoint.text.max_positions}"
-        )
-    torch.set_num_threads(settings.threads or _default_threads())
-    kernels = select_kernels(settings, checkpoint, tick)
-    try:
-        with out_of_memory(), torch.inference_mode():
-            model = _load_model(settings, checkpoint, kernels)
-            if kernels.device.type != "cuda":
-                return ModelRunner(settings, checkpoint, model)
-            from vlserve.engine.runner.gpu_runner import GpuRunner
-
-            return GpuRunner(settings, checkpoint, model)
-    except MemoryError as error:
-        raise UsageError(f"not enough memory to load {checkpoint.name}: {error}") from error
-
-
-def _default_threads() -> int:
-    stated = os.environ.get("OMP_NUM_THREADS", "")
-    return (int(stated) if stated.isdecimal() else 0) or usable_cores()
-
-
-def _load_model(settings: Settings, checkpoint: Checkpoint, kernels: Kernels) -> Model:
-    began = time.monotonic()
-    files = TensorFiles(Path(checkpoint.folder))
-    parameters = files.parameters()
-    needed = int(parameters * kernels.weight_bytes(checkpoint.dtype))
-    on_gpu = kernels.device.type == "cuda"
-    free = torch.cuda.mem_get_info(kernels.device)[0] if on_gpu else available_memory()
-    # Checked first, because Linux answers a lack of memory by killing the process.
-    if needed > free:
-        advice = "" if on_gpu or settings.quantization else ", or try --quantization int8"
-        raise UsageError(
-            f"not enough memory: the weights of {checkpoint.name} take {memory.size(needed)} "
-            f"and {memory.size(free)} is free; use a smaller model{advice}"
-        )
-    log.info("Loading weights: %.1f million parameters", parameters / 1e6)
-    model = build_model(checkpoint, Weights(files, kernels))
-    log.info("Loaded the weights in %.1f s", time.monotonic() - began)
-    return model

@@ -93,14 +93,6 @@ class Grammars:
                 retried = row
         return masks
 
-    def allowed(self, state: SequenceState, index: int) -> NDArray[np.bool_] | None:
-        """For output token `index`: [vocabulary]. None when the grammar cannot go on."""
-        (masks,) = self.masks([(state, index, ())])
-        if masks is None:
-            return None
-        count = self._checkpoint.text.vocab_size
-        return np.unpackbits(masks.bits[0], count=count, bitorder="little").view(np.bool_)
-
     def _read(self, answer: Answer) -> Masks | None:
         if not answer.bits:
             log.warning("A grammar cannot go on: %s", answer.error)

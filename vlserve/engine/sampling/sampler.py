@@ -1,34 +1,24 @@
-"""From logits to tokens: biases, penalties, masks, the draw and log-probabilities."""
+"""From logits to tokens: penalties, biases, masks, the draw and log-probabilities."""
 
-from collections import Counter
+import hashlib
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, cat
 
-from vlserve.engine.sampling.draw import Upload, draw_on_device, draw_on_host, uniform
+from vlserve.engine.sampling.bans import Bans, Mask, all_tokens
 from vlserve.engine.sampling.grammar import Grammars
+from vlserve.engine.sampling.penalties import Penalties
+from vlserve.engine.sampling.turn import Turn
 from vlserve.engine.sequence import SequenceState
-from vlserve.messages import RowError, Sample
+from vlserve.kernels.reference import Kernels
+from vlserve.messages import Sample
 
 # Always this many: which of two equal alternatives is listed must not depend on other rows.
 ALTERNATIVES = 20
-# A repetition penalty is held within this factor of 1, so that no logit overflows.
-PENALTY_LIMIT = 1e20
-MINUS_INFINITY_BITS = np.float32(-np.inf).view(np.uint32)
-
-
-@dataclass
-class Row:
-    """A sequence that draws its output token number `index`."""
-
-    seq: int
-    state: SequenceState
-    index: int
-    error: RowError | None = None
+GREEDY = (0.0, 0.0, 0, 1.0, 0.0)
 
 
 class Drawn(NamedTuple):
@@ -41,108 +31,113 @@ class Drawn(NamedTuple):
     logprobs: Tensor
 
 
-class Sampler:
-    def __init__(self, grammars: Grammars, upload: Upload) -> None:
-        self._grammars = grammars
-        self._upload = upload
+def uniform(seed: int, index: int) -> float:
+    """The random number in [0, 1) for one token of one request."""
+    digest = hashlib.blake2b(b"%d %d" % (seed, index), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
-    def draw(self, logits: Tensor, rows: Sequence[Row]) -> Drawn:
-        """Never waits for the device. Overwrites `logits`, and may set a row's `error`."""
+
+class Sampler:
+    """A row is treated as it would be if its draft were the output so far."""
+
+    def __init__(self, kernels: Kernels, grammars: Grammars, seqs: int, vocabulary: int) -> None:
+        self._kernels = kernels
+        self._grammars = grammars
+        self._penalties = Penalties(kernels, seqs, vocabulary)
+        self._everything = all_tokens(vocabulary)
+        self._bans = weakref.WeakKeyDictionary[SequenceState, Bans]()
+
+    def draw(self, logits: Tensor, turns: Sequence[Turn], token_ids: Tensor) -> Drawn:
+        """Never waits for the device. Overwrites `logits`. `token_ids` are the step's inputs."""
         sums = logits.sum(1)
-        asked = [i for i, row in enumerate(rows) if row.state.params.logprobs is not None]
+        masks = self._masks([turn for turn in turns if turn.state.restricted])
+        asked = [row for t in turns if t.state.params.logprobs is not None for row in _rows(t)]
         logprobs = self._select(logits, asked).log_softmax(1) if asked else None
-        self._discourage_repeats(logits, rows)
-        self._add_biases(logits, rows)
-        self._mask(logits, rows)
-        tokens = self._choose(logits, rows)
+        if penalized := [turn for turn in turns if turn.state.penalized]:
+            self._penalties.apply(logits, penalized, token_ids)
+        if biased := [turn for turn in turns if turn.state.params.logit_bias]:
+            self._add_biases(logits, biased)
+        if masks:
+            self._kernels.mask(logits, np.array([*masks], np.int32), np.array([*masks.values()]))
+        tokens = self._kernels.draw(logits, _knobs(turns, len(logits)))
         if logprobs is None:
             return Drawn(tokens, sums, tokens[:0], sums[:0])
         likeliest = logprobs.topk(min(ALTERNATIVES, logits.shape[1])).indices
-        ids = torch.cat([self._select(tokens, asked)[:, None], likeliest], dim=1)
+        ids = cat([self._select(tokens, asked)[:, None], likeliest], dim=1)
         return Drawn(tokens, sums, ids, logprobs.gather(1, ids))
 
     def _select(self, tensor: Tensor, rows: list[int]) -> Tensor:
         if len(rows) == len(tensor):
             return tensor
-        return tensor.index_select(0, self._upload(np.array(rows)))
+        return tensor.index_select(0, self._kernels.upload(np.array(rows)))
 
-    def _choose(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        params = [row.state.params for row in rows]
-        numbers = [uniform(row.state.params.seed, row.index) for row in rows]
-        if not logits.is_cpu:
-            return draw_on_device(logits, params, numbers, self._upload)
-        with np.errstate(all="ignore"):
-            tokens = list(map(draw_on_host, logits.numpy(), params, numbers))
-        return torch.from_numpy(np.array(tokens))
+    def _add_biases(self, logits: Tensor, turns: Sequence[Turn]) -> None:
+        rows = [(row * logits.shape[1], *turn.state.bias) for turn in turns for row in _rows(turn)]
+        where = self._kernels.upload(np.concatenate([start + ids for start, ids, _ in rows]))
+        amounts = self._kernels.upload(np.concatenate([amounts for _, _, amounts in rows]))
+        logits.put_(where, logits.take(where) + amounts)
 
-    def _discourage_repeats(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        """The prompt's tokens count too, as in transformers."""
-        places, factors = [], []
-        for number, row in enumerate(rows):
-            if (factor := row.state.params.repetition_penalty) != 1:
-                said = np.array(row.state.output(row.index), np.int64)
-                seen = np.concatenate([row.state.distinct_prompt_tokens, said])
-                places.append(seen + number * logits.shape[1])
-                factor = min(max(factor, 1 / PENALTY_LIMIT), PENALTY_LIMIT)
-                factors.append(np.full(len(seen), factor, np.float32))
-        if places:
-            where, by = self._upload(np.concatenate(places)), self._upload(np.concatenate(factors))
-            values = logits.take(where)
-            # A token that is listed twice is given the same value twice.
-            logits.put_(where, torch.where(values > 0, values / by, values * by))
+    def _masks(self, turns: Sequence[Turn]) -> dict[int, Mask]:
+        """By row, for the rows in which something is forbidden."""
+        parsed = [turn for turn in turns if turn.state.params.grammar is not None]
+        answers = iter(self._grammars.masks([(t.state, t.index, t.draft) for t in parsed]))
+        rows: dict[int, Mask] = {}
+        for turn in turns:
+            state, masks = turn.state, []
+            grammar = None if state.params.grammar is None else next(answers)
+            if grammar or state.params.grammar is None:
+                if (bans := self._bans.get(state)) is None:
+                    bans = self._bans[state] = Bans(state, self._everything)
+                masks = bans.masks(state, turn.index, turn.draft, grammar.bits if grammar else None)
+            turn.draft = turn.draft[: max(len(masks) - 1, 0)]
+            if not masks:
+                turn.error = "grammar"
+            elif grammar and len(masks) == len(grammar.bits):
+                turn.forced = tuple(grammar.forced)
+            rows |= {row: m for row, m in enumerate(masks, turn.row) if m is not self._everything}
+        return rows
 
-    def _add_biases(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        biases = {
-            number * logits.shape[1] + token: bias
-            for number, row in enumerate(rows)
-            for token, bias in _biases(row).items()
-        }
-        if biases:
-            where = self._upload(np.array(list(biases)))
-            amounts = self._upload(np.array(list(biases.values()), np.float32))
-            logits.put_(where, logits.take(where) + amounts)
 
-    def _mask(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        for number, row in enumerate(rows):
-            if row.state.params.grammar is None:
-                continue
-            allowed = self._grammars.allowed(row.state, row.index)
-            if allowed is None:
-                row.error = "grammar"
-            elif logits.is_cpu:  # masked_fill_ goes an entry at a time there, and wakes threads
-                bias = (~allowed * MINUS_INFINITY_BITS).view(np.float32)
-                with np.errstate(invalid="ignore"):  # a row that is not finite fails anyway
-                    logits.numpy()[number] += bias
+def read_samples(drawn: Drawn, turns: Sequence[Turn]) -> list[list[Sample]]:
+    """For each turn, its draws up to the first that is not its draft's. `drawn` is on the host.
+
+    A later row that is not finite is left out too: the next step meets it, if it is real.
+    """
+    tokens, finite = drawn.tokens.tolist(), np.isfinite(drawn.sums.numpy()).tolist()
+    ids, logprobs, reported = drawn.ids.tolist(), drawn.logprobs.tolist(), 0
+    results = []
+    for turn in turns:
+        row, count, samples = turn.row, turn.state.params.logprobs, []
+        if error := (turn.error if finite[row] else "non_finite"):
+            samples.append(Sample(turn.seq, 0, error=error))
+        for depth in range(0 if error else 1 + len(turn.draft)):
+            if depth and not (
+                tokens[row + depth - 1] == turn.draft[depth - 1] and finite[row + depth]
+            ):
+                break
+            token = tokens[row + depth]
+            done = depth == len(turn.draft) and turn.forced[:1] == (token,)
+            forced = turn.forced[1:] if done else ()
+            if count is None:
+                samples.append(Sample(turn.seq, token, forced=forced))
             else:
-                logits[number].masked_fill_(self._upload(~allowed), -torch.inf)
+                own, *top = zip(ids[reported + depth], logprobs[reported + depth], strict=True)
+                top.sort(key=lambda pair: (-pair[1], pair[0]))
+                samples.append(Sample(turn.seq, token, own[1], tuple(top[:count]), forced=forced))
+        reported += 0 if count is None else 1 + len(turn.draft)
+        results.append(samples)
+    return results
 
 
-def read_samples(drawn: Drawn, rows: Sequence[Row]) -> list[Sample]:
-    """One for each row. `drawn` is on the host by now."""
-    finite = np.isfinite(drawn.sums.numpy()).tolist()
-    reports = zip(drawn.ids.tolist(), drawn.logprobs.tolist(), strict=True)
-    samples = []
-    for row, token, sound in zip(rows, drawn.tokens.tolist(), finite, strict=True):
-        count = row.state.params.logprobs
-        pairs = [] if count is None else list(zip(*next(reports), strict=True))
-        if error := (row.error if sound else "non_finite"):
-            samples.append(Sample(row.seq, 0, error=error))
-        elif count is None:
-            samples.append(Sample(row.seq, token))
-        else:
-            top = sorted(pairs[1:], key=lambda pair: (-pair[1], pair[0]))[:count]
-            samples.append(Sample(row.seq, token, pairs[0][1], tuple(top)))
-    return samples
+def _rows(turn: Turn) -> range:
+    return range(turn.row, turn.row + 1 + len(turn.draft))
 
 
-def _biases(row: Row) -> dict[int, float]:
-    """Presence and frequency count the output alone, as at OpenAI."""
-    params = row.state.params
-    biases = dict(params.logit_bias)
-    if params.presence_penalty or params.frequency_penalty:
-        for token, count in Counter(row.state.output(row.index)).items():
-            penalty = params.presence_penalty + params.frequency_penalty * count
-            biases[token] = biases.get(token, 0) - penalty
-    if row.index < params.min_tokens:
-        biases |= dict.fromkeys(params.stop_token_ids, -np.inf)
-    return biases
+def _knobs(turns: Sequence[Turn], rows: int) -> np.ndarray:
+    knobs = [GREEDY] * rows
+    for turn in turns:
+        p = turn.state.params
+        if p.temperature and p.top_k != 1:
+            for index, row in enumerate(_rows(turn), turn.index):
+                knobs[row] = (p.temperature, p.min_p, p.top_k, p.top_p, uniform(p.seed, index))
+    return np.array(knobs)

@@ -234,7 +234,7 @@ class Scheduler:
             self._purge(seq)
             return None
         if seq.blocks:  # or else it was preempted meanwhile
-            accepted = len(samples) - 1 if chunk.draft else 0
+            accepted = len(samples) - 1 if chunk.draft else 0  # -1 if it has to run again
             seq.planned += accepted
             self.cache.publish(seq, chunk.start, chunk.start + chunk.count + accepted)
         if error or reason:

@@ -36,6 +36,7 @@ class Sequence:
         self.cached = 0  # the prefix-cache hit that no chunk has reported yet
         self.admitted_before = False
         self.images_seen = 0  # spans that the hit statistics have counted
+        self.speculates = True
         self.forced: tuple[int, ...] = ()  # what its grammar demands after `tokens`
         self._keys: list[bytes] = []
         self._loops = None

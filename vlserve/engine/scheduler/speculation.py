@@ -47,6 +47,10 @@ class Speculation:
 
     def judge(self, chunk: Chunk, samples: list[Sample]) -> list[Sample]:
         """Count how a chunk's draft fared. A prediction's counts go into the samples."""
+        if samples[0].error == "non_finite":
+            # A guess may have spoilt the rows beside it, so the chunk comes again with none.
+            self._sequences[chunk.seq].speculates = False
+            return []
         right = len(samples) - 1
         self.drafted += len(chunk.draft)
         self.accepted += right
@@ -61,8 +65,8 @@ class Speculation:
             self.pending.clear()
 
     def _decodes(self, chunk: Chunk) -> bool:
-        in_output = chunk.start >= self._sequences[chunk.seq].prompt_length
-        return chunk.sample and chunk.count == 1 and in_output
+        seq = self._sequences[chunk.seq]
+        return chunk.sample and chunk.count == 1 and chunk.start >= seq.prompt_length
 
     def _time(self, rows: int) -> float:
         return 1 + self._capacity.row_cost * (rows - 1)
@@ -89,6 +93,8 @@ class Speculation:
 
 def _draft(seq: Sequence, least: float) -> Draft:
     """For a sequence whose next chunk is planned."""
+    if not seq.speculates:
+        return Draft()
     draft = seq.drafter.draft(seq.tokens, least)
     forced = seq.forced[:LONGEST_DRAFT]
     if forced and tuple(draft.tokens[: len(forced)]) != forced:

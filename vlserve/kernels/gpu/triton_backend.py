@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from vlserve.kernels.gpu import attention, experts, matmul, recurrence, rowwise
+from vlserve.kernels.gpu import attention, experts, matmul, recurrence, rowwise, sampling
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.kernels.interface import (
     Batch,
@@ -34,6 +35,7 @@ STATE_COLUMNS = 32  # of a state's matrix, in one program's registers
 # A chunk of this many tokens or more goes through the delta rule in tiles of SCANNED_ROWS.
 SHORTEST_SCAN = 8
 SCANNED_ROWS = 32
+VOCABULARY_TILE = 8192
 
 
 class TritonKernels(GpuKernels):
@@ -42,7 +44,7 @@ class TritonKernels(GpuKernels):
     name = "triton"
     replaceable = frozenset(
         {"linear", "norm", "add_norm", "rotate_and_cache", "paged_attention", "vision_attention"}
-        | {"delta_rule", "experts"}
+        | {"delta_rule", "experts", "penalize", "mask", "draw"}
     )
 
     def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
@@ -307,6 +309,42 @@ class TritonKernels(GpuKernels):
             WIDTH=width, PICKS=picks, COLUMNS=ACTIVATION_COLUMNS,
         )  # fmt: skip
         return out
+
+    def penalize(
+        self,
+        logits: Tensor,
+        counts: Tensor,
+        token_ids: Tensor,
+        rows: NDArray[np.int32],
+        amounts: NDArray[np.float64],
+    ) -> None:
+        if "penalize" in self.replaced:
+            return super().penalize(logits, counts, token_ids, rows, amounts)
+        arguments = self.upload(rows), self.upload(amounts.astype(np.float32))
+        self._over_vocabulary(sampling.penalize, len(rows), logits, counts, token_ids, *arguments)
+
+    def mask(self, logits: Tensor, rows: NDArray[np.int32], masks: NDArray[np.uint8]) -> None:
+        if "mask" in self.replaced:
+            return super().mask(logits, rows, masks)
+        self._over_vocabulary(
+            sampling.mask, len(rows), logits, self.upload(rows), self.upload(masks)
+        )
+
+    def _over_vocabulary(self, kernel: Any, rows: int, logits: Tensor, *args: Tensor) -> None:
+        size = logits.shape[1]
+        grid = (rows, _tiles(size, VOCABULARY_TILE))
+        self.launch(kernel, grid, logits, *args, size, TILE=VOCABULARY_TILE, num_warps=16)
+
+    def draw(self, logits: Tensor, knobs: NDArray[np.float64]) -> Tensor:
+        if "draw" in self.replaced:
+            return super().draw(logits, knobs)
+        peaks, tokens = logits.max(1)
+        if knobs[:, 0].any():
+            self.launch(
+                sampling.draw, (len(logits),), logits, peaks, self.upload(knobs), tokens,
+                logits.shape[1], TILE=VOCABULARY_TILE, num_warps=16,
+            )  # fmt: skip
+        return tokens
 
     def _attention_tile(self, dim: int) -> tuple[int, int]:
         """Rows and columns that fit the 99 KiB of shared memory of the smallest supported card."""

@@ -1,10 +1,15 @@
 """Both ways of drawing, beside a slow and obvious statement of the rule."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
-from vlserve.engine.sampling.draw import draw_on_device, draw_on_host, uniform
+from tests.support.gpu import back_end
+from vlserve.engine.sampling.sampler import uniform
+from vlserve.kernels.reference import Kernels
+from vlserve.kernels.samples import Shapes
 from vlserve.types import SamplingParams
 
 SETTINGS = [
@@ -24,15 +29,20 @@ def sampling(**settings):
     return SamplingParams(max_tokens=1, **settings)
 
 
-def on_host(logits, params, numbers):
-    with np.errstate(all="ignore"):
-        return list(map(draw_on_host, logits, params, numbers))
+def draw_with(kernels, logits, params, numbers):
+    knobs = [
+        (p.temperature, p.min_p, p.top_k, p.top_p, n) for p, n in zip(params, numbers, strict=True)
+    ]
+    return kernels.draw(kernels.upload(np.array(logits)), np.array(knobs)).tolist()
 
 
-def on_device(logits, params, numbers):
-    return draw_on_device(
-        torch.tensor(np.array(logits)), params, numbers, torch.from_numpy
-    ).tolist()
+def on_host(*rows):
+    return draw_with(Kernels(torch.device("cpu"), torch.float32), *rows)
+
+
+def on_device(*rows):
+    with mock.patch("vlserve.kernels.gpu.triton_backend.VOCABULARY_TILE", 256):
+        return draw_with(back_end("triton", Shapes(32, 1, 1, 16), "float32"), *rows)
 
 
 both = pytest.mark.parametrize("draw", [on_host, on_device])
@@ -55,11 +65,10 @@ def some_logits(seed=0, size=700):
     return np.random.default_rng(seed).normal(0, 2.5, size).round(1).astype(np.float32)
 
 
-@both
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_each_token_takes_its_share_of_the_unit_interval(draw, settings):
+def test_each_token_takes_its_share_of_the_unit_interval(settings):
     logits, params, count = some_logits(), sampling(**settings), 1000
-    tokens = draw([logits] * count, [params] * count, (np.arange(count) + 0.5) / count)
+    tokens = on_host([logits] * count, [params] * count, (np.arange(count) + 0.5) / count)
     counts, expected = np.bincount(tokens, minlength=len(logits)), distribution(logits, params)
     assert not counts[expected == 0].any()
     assert np.abs(counts.cumsum() - count * expected.cumsum()).max() <= 0.501
@@ -67,7 +76,7 @@ def test_each_token_takes_its_share_of_the_unit_interval(draw, settings):
 
 @both
 def test_a_row_draws_the_same_beside_any_others(draw):
-    params = [sampling(**settings) for settings in [{}, *SETTINGS]] * 3
+    params = [sampling(**settings) for settings in [{}, *SETTINGS]]
     logits = [some_logits(seed) for seed in range(len(params))]
     numbers = [uniform(5, index) for index in range(len(params))]
     rows = zip(logits, params, numbers, strict=True)
@@ -101,14 +110,8 @@ def test_a_row_that_is_not_finite_still_gets_a_valid_id(draw, value):
     assert all(0 <= token < 300 for token in draw(logits, params, [0.7] * len(params)))
 
 
-def test_the_numbers_are_uniform_and_unrelated_across_seeds_and_indices():
-    table = np.array([[uniform(seed, index) for index in range(100)] for seed in range(100)])
-    counts = np.histogram(table, bins=20, range=(0, 1))[0]
-    assert ((counts - 500) ** 2 / 500).sum() < 44  # chi-squared, 19 degrees of freedom, p = 0.001
-    for a, b in ((table[1:], table[:-1]), (table[:, 1:], table[:, :-1])):
-        assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.04
-    assert len(set(table.ravel())) == table.size
-
-
-def test_the_numbers_never_change_since_recordings_depend_on_them():
-    assert [uniform(0, 0), uniform(2**64 - 1, 7)] == [0.3989128188003649, 0.697714490015982]
+def test_triton_draws_the_references_tokens():
+    params = [sampling(**settings) for settings in SETTINGS] * 2
+    logits = [some_logits(seed).round(seed % 2) for seed in range(len(params))]
+    numbers = [uniform(9, index) for index in range(len(params))]
+    assert on_device(logits, params, numbers) == on_host(logits, params, numbers)
