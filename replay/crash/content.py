@@ -12,7 +12,7 @@ from PIL import Image
 from replay.crash.reduce import reduce
 from vlserve.journal import bodies
 from vlserve.journal.bodies import Place
-from vlserve.multimodal import images
+from vlserve.multimodal import decoders
 from vlserve.multimodal.jobs import BadMedia
 
 Json = dict[str, Any]
@@ -26,7 +26,7 @@ OPTIONAL_FIELDS = (("tools", "tool_choice"), ("user", "metadata", "safety_identi
 
 def shrink_bodies(shrinkers: Sequence["BodyShrinker"]) -> None:
     """Every trial runs all the requests, so the dearest parts of each go first."""
-    images.configure()
+    decoders.configure()
     kind = BodyShrinker
     for stage in (kind.shrink_structure, kind.shrink_images, kind.shrink_texts):
         for shrinker in shrinkers:
@@ -73,7 +73,9 @@ class BodyShrinker(ABC):
     def _shrink_image(self, at: Place) -> None:
         """A blank image is best, being no one's document. Failing that, a small one."""
         try:
-            image = images.decode(base64.b64decode(_get(self._body, at).partition(",")[2]))
+            image = decoders.open_document(
+                base64.b64decode(_get(self._body, at).partition(",")[2])
+            ).render(0)
         except (BadMedia, OSError, ValueError):
             return
         if at[-1] == "url":

@@ -12,7 +12,7 @@ from replay.report import cards, charts, clock, content
 from replay.report.terminal import MEASURES
 from replay.traffic import Source
 from vlserve.journal import bodies, files
-from vlserve.multimodal import images
+from vlserve.multimodal import decoders
 
 MAX_THUMBNAILS = 100  # in one turn: as many as a server takes in a request, by default
 MAX_FAULTS = 10
@@ -48,7 +48,7 @@ def _write(
     requests: list[cards.Card],
     latencies: dict[str, list[tuple[str, list[float]]]],
 ) -> None:
-    images.configure()
+    decoders.configure()
     shown = cards.select(requests)
     thumbnails: dict[str, tuple[str, str] | None] = {}
 
@@ -86,7 +86,7 @@ def _write(
 def _thumbnail(data: bytes) -> tuple[str, str] | None:
     """A data URL and the image's size. The stored bytes themselves never reach the page."""
     try:
-        image = images.decode(data)
+        image = decoders.open_document(data).render(0)
     except Exception:  # Refused requests are recorded too, and decoders raise many things.
         return None
     size = f"{image.width} x {image.height}"

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -35,7 +36,9 @@ async def pool(faults):
 
 
 async def probe(pool, background=False):
-    assert (await pool.run(jobs.ProbeImage(), DATA, 60, background))[0] == Header(60, 40)
+    assert (await pool.run(jobs.ProbeImage(), DATA, 60, background))[0].headers == {
+        1: Header(60, 40)
+    }
 
 
 async def until(condition):
@@ -104,6 +107,18 @@ async def test_a_job_past_its_time_is_killed(pool, faults):
     with pytest.raises(BadMedia, match=r"limit of 1\.5 s"):
         await pool.run(ENDLESS, DATA, 1.5)
     assert faults[-1] == "media_timeout" and not pool.workers()
+
+
+async def test_a_pause_of_all_processes_is_no_fault(pool, faults):
+    await probe(pool)
+    [worker] = pool.workers()
+    worker.suspend()
+    job = asyncio.create_task(pool.run(jobs.ProbeImage(), DATA, 3))
+    await asyncio.sleep(0.01)
+    time.sleep(3.1)  # this process too
+    await asyncio.sleep(0.01)
+    worker.resume()
+    assert (await job)[0].count == 1 and not faults
 
 
 @pytest.mark.skipif(os.uname().sysname != "Linux", reason="only Linux enforces the limit")

@@ -1,5 +1,9 @@
 import base64
+import contextlib
+import io
+import struct
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -10,8 +14,10 @@ from tests.support.media import (
     ROOM,
     Host,
     building,
+    case,
     data_url,
     encode,
+    image_part,
     quarters,
     turn,
     video,
@@ -20,7 +26,7 @@ from tests.support.media import (
 from vlserve.errors import ApiError
 from vlserve.models.qwen2_vl.geometry import sample_frames
 from vlserve.multimodal import limits
-from vlserve.multimodal import video as decoder
+from vlserve.multimodal.decoders import video as decoder
 from vlserve.multimodal.jobs import BadMedia, Header
 from vlserve.multimodal.options import Options
 from vlserve.types import Grid
@@ -46,6 +52,7 @@ def indices_in(prompt):
         ("webm", "libvpx"),
         ("matroska", "libx264"),
         ("avi", "mpeg4"),
+        ("avi", "libx264"),
         ("mpegts", "libx264"),
         ("flv", "libx264"),
     ],
@@ -166,3 +173,69 @@ def test_a_video_past_a_limit_is_refused_with_it(limit, value, monkeypatch):
     monkeypatch.setattr(limits, limit, value)
     with pytest.raises(BadMedia, match=f"limit of {value}"):
         decoder.probe(video(FRAMES))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "c", "d"),
+    [(x, 0, 0, y) for x in (1, -1) for y in (1, -1)]
+    + [(0, x, y, 0) for x in (1, -1) for y in (1, -1)],
+)
+def test_each_display_matrix_moves_a_point_where_the_standard_says(a, b, c, d):
+    def matrix(*entries):
+        return struct.pack(">2i4x2i12xi", *(entry << 16 for entry in entries), 1 << 30)
+
+    head, _, tail = video([quarters()] * 2).rpartition(matrix(1, 0, 0, 1))  # the track's
+    data = head + matrix(a, b, c, d) + tail
+    [frame], header = decoder.decode(data, [0]), decoder.probe(data)
+    assert frame.size == (header.width, header.height) == ((96, 64) if a else (64, 96))
+    for (x, y), colour in (((-24, -16), RED), ((-24, 16), BLUE)):
+        shown = frame.width // 2 + a * x + c * y, frame.height // 2 + b * x + d * y
+        assert np.abs(np.subtract(frame.getpixel(shown), colour)).max() < 12
+
+
+async def test_frames_at_an_uneven_rate_are_chosen_and_labelled_by_their_times():
+    part = video_part(case("uneven-rate.mp4"), fps=0.5, max_pixels=64 * 64)
+    async with building("qwen3_vl") as builder:
+        prompt = (await builder.chat([turn("user", part)], **ROOM)).prompt
+        text = builder.tokenizer.decode(prompt.token_ids)
+    times = [float(piece.rpartition("<")[2]) for piece in text.split(" seconds>")[:-1]]
+    assert times == pytest.approx([(2 * pair + 0.5) * 28 / 13 for pair in range(7)], abs=0.1)
+    # The frame with a yellow corner is shown from 4 s to 24 s.
+    yellow = [prompt.pixels[span.digest].data[2] < 100 for span in prompt.spans]
+    assert yellow == [4 < time - 14 / 13 < 24 for time in times]
+
+
+@pytest.mark.parametrize(("name", "count"), [("bad-frame.mp4", 150), ("late-keyframe.ts", 100)])
+def test_a_frame_that_cannot_be_decoded_costs_no_other(name, count):
+    data, good = case(name), {}
+    with av.open(io.BytesIO(data)) as container:
+        for packet in container.demux(video=0):
+            with contextlib.suppress(av.FFmpegError):
+                good |= {round(f.time * 25): f.to_ndarray(format="rgb24") for f in packet.decode()}
+    assert decoder.probe(data) == Header(192, 128, count, 25.0)
+    for index, frame in enumerate(decoder.decode(data, range(count))):
+        shown = max(beat for beat in good if beat <= min(good) + index)
+        assert np.array_equal(frame, good[shown])
+
+
+async def test_options_take_the_forms_that_transformers_gives_them():
+    clip, still = video_part(video(FRAMES)), image_part(FRAMES[0])
+    async with building("qwen2_vl") as builder:
+
+        async def grids(*parts, **given):
+            built = await builder.chat([turn("user", *parts)], **ROOM, processor_kwargs=given)
+            return [media.grid for media in built.media]
+
+        small = {"size": {"longest_edge": 6 * 28 * 28}}
+        assert await grids(clip, fps=[2.0], do_sample_frames=True) == [Grid(3, 10, 14)]
+        assert await grids(clip, clip, fps=[2, 4], **small) == [Grid(3, 2, 3), Grid(6, 2, 3)]
+        assert await grids(clip, do_sample_frames=False, **small) == [Grid(15, 2, 3)]
+        larger = {"min_pixels": 24 * 28 * 28}
+        assert await grids(still, clip, images_kwargs=larger, videos_kwargs=small) == [
+            Grid(1, 4, 6),
+            Grid(3, 2, 3),
+        ]
+        with pytest.raises(ApiError, match="fps lists 2 rates"):
+            await grids(clip, clip, clip, fps=[2, 4])
+    async with building("qwen3_vl") as builder:  # its `size` is for all six frames together
+        assert await grids(clip, size={"longest_edge": 6 * 96 * 64}) == [Grid(1, 2, 3)]

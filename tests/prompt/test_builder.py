@@ -71,6 +71,12 @@ async def test_detail_and_pixel_limits_choose_the_tiles():
         assert await tiles(min_pixels=12 * 64 * 64) == (3, 4, 13)
 
 
+async def test_detail_auto_leaves_the_choice_to_the_server():
+    async with building("idefics3", mm_processor_kwargs={"detail": "low"}) as builder:
+        assert (await only_media(builder, image_part(noise(), detail="auto"))).spans == 1
+        assert (await only_media(builder, image_part(noise(), detail="high"))).spans == 7
+
+
 async def test_a_sliver_is_padded_with_white_and_not_stretched():
     async with building("qwen2_vl") as builder:
         built = await builder.chat(

@@ -9,6 +9,7 @@ import threading
 import zlib
 from contextlib import asynccontextmanager
 from fractions import Fraction
+from pathlib import Path
 
 from PIL import Image
 
@@ -19,6 +20,11 @@ from vlserve.prompt.builder import PromptBuilder
 
 RED, GREEN, BLUE, GREY = (220, 30, 30), (30, 200, 30), (30, 30, 220), (128, 128, 128)
 ROOM = {"max_tokens": 4000, "max_span_tokens": 2000}
+
+
+def case(name):
+    """A small file that shows one fault of a decoder."""
+    return (Path(__file__).parents[1] / "multimodal" / "cases" / name).read_bytes()
 
 
 def noise(width=60, height=40, seed=0):
@@ -39,6 +45,8 @@ def encode(image, kind="PNG", **options):
         import pillow_heif
 
         pillow_heif.register_heif_opener()
+    if kind == "JXL":
+        import pillow_jxl  # noqa: F401
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
@@ -84,6 +92,11 @@ def data_url(data, media_type="image/png"):
 def image_part(source, **fields):
     url = source if isinstance(source, str) else data_url(source)
     return {"type": "image_url", "image_url": {"url": url, **fields}}
+
+
+def file_part(data, **fields):
+    source = {"file_data": data_url(data, "application/pdf")} if data is not None else {}
+    return {"type": "file", "file": source | fields}
 
 
 def video_part(source, **fields):

@@ -15,7 +15,9 @@ from vlserve.multimodal import formats
 
 Place = tuple[str | int, ...]
 
-MEDIA_KEYS = frozenset({"image_url", "image", "images", "video_url", "video", "audio_url"})
+MEDIA_KEYS = frozenset(
+    {"image_url", "image", "images", "video_url", "video", "audio_url", "file_data", "file_url"}
+)
 SECRET_KEYS = frozenset(
     {"api_key", "api-key", "apikey", "authorization", "headers", "extra_headers"}
 )

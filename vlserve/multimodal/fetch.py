@@ -17,6 +17,7 @@ from vlserve.errors import UsageError
 from vlserve.multimodal import limits
 from vlserve.multimodal.allowance import Allowance, TooLarge
 from vlserve.multimodal.jobs import BadMedia
+from vlserve.multimodal.timeout import running_timeout
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PORTS = {"http": 80, "https": 443}
@@ -53,11 +54,12 @@ class Fetcher:
     def __init__(self, allowed_domains: Iterable[str], timeout: float) -> None:
         self._allowed = {_allowed_host(entry) for entry in allowed_domains}
         self._timeout = timeout
+        self._slots = asyncio.Semaphore(limits.FETCHES)
         self._tls: ssl.SSLContext | None = None
 
     async def fetch(self, address: str, allowance: Allowance) -> bytes:
         try:
-            async with asyncio.timeout(self._timeout):
+            async with self._slots, running_timeout(self._timeout):
                 url = httpx.URL(address.strip())
                 for _ in range(limits.REDIRECTS + 1):
                     result = await self._get(url, allowance)

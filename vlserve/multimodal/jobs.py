@@ -2,14 +2,17 @@
 
 A new worker says `Done` once it is ready.
 A job is one message followed by the file's bytes. Its answer is any number of `Piece` messages,
-then a `Header`, `Done` or `Refused`.
+then one of the other replies.
 """
 
 from msgspec import Struct
 
-from vlserve.types import Pixels
+from vlserve.multimodal import limits
+from vlserve.types import Grid, Pixels
 
 Shape = tuple[int, int]  # width, height
+Ranges = tuple[tuple[int, int | None], ...]  # first and last page, from 1; None is the file's last
+EVERY_PAGE: Ranges = ((1, None),)
 
 
 class Header(Struct, frozen=True, tag=True):
@@ -30,16 +33,37 @@ class Recipe(Struct, frozen=True, kw_only=True):
     tile: int | None = None  # then cut into squares, followed by the whole as one square
 
 
+class Source(Struct, frozen=True):
+    """How to open an image or a document.
+
+    A worker keeps one that has a `name` open until its next job, so that the file is not sent and
+    parsed again for each page.
+    """
+
+    dpi: float = limits.DPI
+    name: bytes = b""  # a hash of the file, or its path if `on_disk`
+    on_disk: bool = False  # no bytes are sent
+
+
 class ProbeImage(Struct, frozen=True, tag=True):
-    pass
-
-
-class ProbeVideo(Struct, frozen=True, tag=True):
-    pass
+    pages: Ranges = EVERY_PAGE
+    source: Source = Source()
 
 
 class DecodeImage(Struct, frozen=True, tag=True):
     recipe: Recipe
+    grid: Grid | None = None  # if each piece is a span of this grid, the worker hashes it
+    page: int = 1
+    source: Source = Source()
+
+
+class ExportImage(Struct, frozen=True, tag=True):
+    page: int = 1
+    source: Source = Source()
+
+
+class ProbeVideo(Struct, frozen=True, tag=True):
+    pass
 
 
 class DecodeVideo(Struct, frozen=True, tag=True):
@@ -47,22 +71,41 @@ class DecodeVideo(Struct, frozen=True, tag=True):
     indices: tuple[int, ...]  # of the frames wanted, in order; one may repeat
 
 
+class Pages(Struct, frozen=True, tag=True):
+    count: int  # in the whole file
+    headers: dict[int, Header]  # of those asked for, by number
+
+
 class Piece(Struct, frozen=True, tag=True):
     """One tile, image or frame."""
 
     pixels: Pixels
+    digest: str = ""
+
+
+class Picture(Struct, frozen=True, tag=True):
+    """A page as a file that any program reads as a viewer shows it: a plain JPEG or PNG."""
+
+    data: bytes
+    text: str  # its text layer
 
 
 class Done(Struct, frozen=True, tag=True):
-    pass
+    text: str = ""  # the decoded page's text layer
 
 
 class Refused(Struct, frozen=True, tag=True):
     reason: str
 
 
-Job = ProbeImage | ProbeVideo | DecodeImage | DecodeVideo
-Reply = Piece | Header | Done | Refused
+ImageJob = ProbeImage | DecodeImage | ExportImage
+Job = ImageJob | ProbeVideo | DecodeVideo
+Final = Header | Pages | Picture | Done | Refused
+Reply = Piece | Final
+
+
+def kept_open(job: Job) -> Source | None:
+    return job.source if isinstance(job, ImageJob) and job.source.name else None
 
 
 class BadMedia(Exception):

@@ -8,9 +8,19 @@ CHARACTERS_PER_TOKEN = 32  # text longer than this times the context is refused 
 PER_PROMPT = {"image": 100, "video": 4}  # defaults of --limit-mm-per-prompt
 
 IMAGE_PIXELS = 120_000_000
+TOO_MANY_PIXELS = f"the image has more pixels than the limit of {IMAGE_PIXELS:,}"
 REQUEST_PIXELS = 2_000_000_000  # of images and listed frames, as stored in their files
+PROFILE_BYTES = 16 * MIB  # of a PNG's colour profile, inflated
 URL_CHARACTERS = 16_384  # for http(s) and file URLs
 REDIRECTS = 5
+FETCHES = 64  # at once, for all requests: each takes a file descriptor
+
+DPI = 144  # of a PDF's pages, unless a request says otherwise
+DPI_RANGE = (18, 1200)
+PAGES_CHARACTERS = 1000  # of a `pages` option
+DOCUMENT_PAGES = 10_000
+TOO_MANY_PAGES = f"the file has more pages than the limit of {DOCUMENT_PAGES:,}"
+PAGE_CHARACTERS = 50_000  # of a text layer; the rest is not used
 
 SAMPLED_FRAMES = 768
 VIDEO_FRAMES = 216_000

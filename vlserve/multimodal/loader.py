@@ -13,11 +13,10 @@ from msgspec import Struct
 
 from vlserve.config import Settings
 from vlserve.errors import ApiError, UsageError, invalid
-from vlserve.multimodal import jobs, limits, sources
+from vlserve.multimodal import formats, jobs, limits, sources
 from vlserve.multimodal.allowance import Allowance, TooLarge, Total
 from vlserve.multimodal.fetch import Fetcher
-from vlserve.multimodal.formats import image_format
-from vlserve.multimodal.jobs import BadMedia, Header
+from vlserve.multimodal.jobs import BadMedia, Header, Pages, Picture, Piece, Source
 from vlserve.multimodal.layout import Layout
 from vlserve.multimodal.pool import Pool
 from vlserve.prompt.conversation import Attachment
@@ -26,7 +25,6 @@ from vlserve.types import Pixels
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Spans = list[tuple[str, Pixels]]  # each span's digest and pixels
 
 _AT_ONCE = 8  # one request's share of the workers' queue and of outgoing connections
 _SMALL = 1 << 16  # less work than handing it to a thread
@@ -35,6 +33,30 @@ _SMALL = 1 << 16  # less work than handing it to a thread
 class File(Struct, frozen=True):
     data: bytes
     sha256: bytes
+
+
+class Visual(Struct, frozen=True):
+    """One image or video of a prompt: an attachment, or one of its pages."""
+
+    item: Attachment
+    files: list[File]
+    header: Header  # of a list of frames: the first one's size, and their count
+    pixels: int  # as stored
+    page: int | None = None  # of a PDF, or of a TIFF that has several
+
+    @property
+    def source(self) -> Source:
+        return Source(self.item.dpi, self.files[0].sha256 if self.page else b"")
+
+
+class Decoded(Struct, frozen=True):
+    spans: list[tuple[str, Pixels]]  # with their digests
+    text: str = ""  # a page's text layer
+
+    @property
+    def nbytes(self) -> int:
+        """A KiB a span stands for its key and the objects around it."""
+        return sum(len(pixels.data) + 1024 for _, pixels in self.spans) + len(self.text)
 
 
 class Loader:
@@ -50,10 +72,12 @@ class Loader:
             if not self._root.is_dir():
                 raise UsageError(f"--allowed-local-media-path: {self._root} is not a folder")
         # Keys hold the file's hash and never its URL, whose content may change.
-        self._headers: LRUCache[Hashable, Header] = LRUCache(limits.CACHED_HEADERS)
-        self._spans = _span_cache(limits.CACHE_BYTES)
+        self._headers: LRUCache[Hashable, Pages] = LRUCache(
+            limits.CACHED_HEADERS, lambda pages: len(pages.headers)
+        )
+        self._spans = _decoded_cache(limits.CACHE_BYTES)
         # A batch of distinct pages would push out the images of live conversations.
-        self._background_spans = _span_cache(limits.BACKGROUND_CACHE_BYTES)
+        self._background_spans = _decoded_cache(limits.BACKGROUND_CACHE_BYTES)
         self._decoding: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     @contextmanager
@@ -98,83 +122,108 @@ class Loader:
         allowance.take(len(data))
         return data
 
-    async def headers(
-        self, item: Attachment, files: list[File], allowance: Allowance
-    ) -> list[Header]:
-        """One for each file."""
-        is_video = item.kind == "video" and not item.listed
-
-        async def probe(file: File) -> Header:
-            key = file.sha256, is_video
-            if (header := self._headers.get(key)) is None:
-                if not is_video:
-                    image_format(file.data)
-                job = jobs.ProbeVideo() if is_video else jobs.ProbeImage()
-                reply, _ = await self.pool.run(job, file.data, self._seconds, allowance.background)
-                assert isinstance(reply, Header)
-                self._headers[key] = header = reply
-            return header
-
+    async def open(self, item: Attachment, files: list[File], allowance: Allowance) -> list[Visual]:
+        """From the headers alone. A document gives one for each page that was asked for."""
         with blame(item):
-            return await each(probe, files)
+            if item.listed:
+                probed = await each(lambda file: self._probe(item, file, allowance), files)
+                sizes = [pages.headers[1] for pages in probed]
+                header = Header(sizes[0].width, sizes[0].height, len(sizes))
+                return [Visual(item, files, header, sum(s.width * s.height for s in sizes))]
+            pages = await self._probe(item, files[0], allowance)
+        paged = pages.count > 1 or formats.media_type(files[0].data) == formats.PDF
+        return [
+            Visual(item, files, header, header.width * header.height, number if paged else None)
+            for number, header in pages.headers.items()
+        ]
 
-    async def spans(
-        self, item: Attachment, files: list[File], layout: Layout, allowance: Allowance
-    ) -> Spans:
-        key = tuple(file.sha256 for file in files), item.listed, layout
+    async def _probe(self, item: Attachment, file: File, allowance: Allowance) -> Pages:
+        job: jobs.Job = jobs.ProbeVideo()
+        if item.kind == "image" or item.listed:
+            if formats.document_type(file.data) == formats.PDF and not item.document:
+                raise BadMedia(
+                    'the file is a PDF; send it as {"type": "file", "file": {"file_data": ...}}'
+                )
+            job = jobs.ProbeImage(((1, 1),) if item.listed else item.pages, Source(item.dpi))
+        if (pages := self._headers.get(key := (file.sha256, job))) is None:
+            reply, _ = await self.pool.run(job, file.data, self._seconds, allowance.background)
+            assert isinstance(reply, Header | Pages)
+            pages = Pages(1, {1: reply}) if isinstance(reply, Header) else reply
+            with suppress(ValueError):  # larger than the whole cache
+                self._headers[key] = pages
+        return pages
+
+    async def export(self, visual: Visual, allowance: Allowance) -> Picture:
+        """An image or a page, for another program to read."""
+        job = jobs.ExportImage(visual.page or 1, visual.source)
+        with blame(visual.item, visual.page):
+            data = visual.files[0].data
+            picture, _ = await self.pool.run(job, data, self._seconds, allowance.background)
+        assert isinstance(picture, Picture)
+        allowance.hold(len(picture.data))
+        return picture
+
+    async def decode(self, visual: Visual, layout: Layout, allowance: Allowance) -> Decoded:
+        hashes = tuple(file.sha256 for file in visual.files)
+        key = hashes, visual.item.listed, visual.page, visual.item.dpi, layout
         # Requests that bring the same image together wait for one decoding.
         async with self._decoding.setdefault((key, allowance.background), asyncio.Lock()):
-            if (spans := self._spans.get(key) or self._background_spans.get(key)) is None:
-                with blame(item):
-                    pieces = await self._decode(item, files, layout, allowance.background)
-                nbytes = sum(len(piece.data) for piece in pieces)
-                spans = await off_loop(nbytes, lambda: _group(pieces, layout))
+            if (decoded := self._spans.get(key) or self._background_spans.get(key)) is None:
+                decode = self._decode_image if visual.item.kind == "image" else self._decode_video
+                with blame(visual.item, visual.page):
+                    decoded = await decode(visual, layout, allowance.background)
                 cache = self._background_spans if allowance.background else self._spans
                 with suppress(ValueError):  # larger than the whole cache
-                    cache[key] = spans
-                allowance.hold(nbytes)
-            return spans
+                    cache[key] = decoded
+                allowance.hold(decoded.nbytes)
+            return decoded
 
-    async def _decode(
-        self, item: Attachment, files: list[File], layout: Layout, background: bool
-    ) -> list[Pixels]:
-        async def decode_image(file: File) -> list[Pixels]:
+    async def _decode_image(self, visual: Visual, layout: Layout, background: bool) -> Decoded:
+        job = jobs.DecodeImage(layout.recipe, layout.grid, visual.page or 1, visual.source)
+        done, pieces = await self.pool.run(job, visual.files[0].data, self._seconds, background)
+        assert isinstance(done, jobs.Done) and len(pieces) == layout.spans
+        return Decoded([(piece.digest, piece.pixels) for piece in pieces], done.text)
+
+    async def _decode_video(self, visual: Visual, layout: Layout, background: bool) -> Decoded:
+        async def decode_frame(file: File) -> Piece:
             job = jobs.DecodeImage(layout.recipe)
-            return (await self.pool.run(job, file.data, self._seconds, background))[1]
+            return (await self.pool.run(job, file.data, self._seconds, background))[1][0]
 
-        if item.kind == "image":
-            return await decode_image(files[0])
-        if item.listed:
-            frames = await each(decode_image, files)
-            return [frames[index][0] for index in layout.frames]
-        job = jobs.DecodeVideo(layout.recipe, layout.frames)
-        seconds = self._seconds * limits.VIDEO_TIMEOUTS
-        return (await self.pool.run(job, files[0].data, seconds, background))[1]
-
-
-def _span_cache(nbytes: int) -> LRUCache[Hashable, Spans]:
-    """A KiB a span stands for its key and the objects around it."""
-    return LRUCache(nbytes, lambda spans: sum(len(pixels.data) + 1024 for _, pixels in spans))
+        if visual.item.listed:
+            listed = await each(decode_frame, visual.files)
+            pieces = [listed[index] for index in layout.frames]
+        else:
+            job = jobs.DecodeVideo(layout.recipe, layout.frames)
+            seconds = self._seconds * limits.VIDEO_TIMEOUTS
+            _, pieces = await self.pool.run(job, visual.files[0].data, seconds, background)
+        frames = [piece.pixels for piece in pieces]
+        return await off_loop(len(frames) * len(frames[0].data), lambda: _group(frames, layout))
 
 
-def _group(pieces: list[Pixels], layout: Layout) -> Spans:
-    """Shares tiles or frames among the layout's spans."""
-    share = len(pieces) // layout.spans
-    assert share * layout.spans == len(pieces) == (len(layout.frames) or layout.spans)
-    height, width = pieces[0].height, pieces[0].width
+def _decoded_cache(nbytes: int) -> LRUCache[Hashable, Decoded]:
+    return LRUCache(nbytes, lambda decoded: decoded.nbytes)
+
+
+def _group(frames: list[Pixels], layout: Layout) -> Decoded:
+    """Shares frames among the layout's spans."""
+    share = len(frames) // layout.spans
+    assert share * layout.spans == len(frames) == len(layout.frames)
+    height, width = frames[0].height, frames[0].width
     joined = [
-        Pixels(share, height, width, b"".join(piece.data for piece in pieces[at : at + share]))
-        for at in range(0, len(pieces), share)
+        Pixels(share, height, width, b"".join(frame.data for frame in frames[at : at + share]))
+        for at in range(0, len(frames), share)
     ]
-    return [(pixels.digest(layout.grid), pixels) for pixels in joined]
+    return Decoded([(pixels.digest(layout.grid), pixels) for pixels in joined])
 
 
 @contextmanager
-def blame(item: Attachment) -> Iterator[None]:
+def blame(item: Attachment, page: int | None = None) -> Iterator[None]:
     try:
         yield
     except BadMedia as error:
-        raise invalid(f"{item.param}: {error}", item.param, f"invalid_{item.kind}") from None
+        place = f"{item.param}: page {page}" if page else item.param
+        code = "invalid_file" if item.document else f"invalid_{item.kind}"
+        raise invalid(f"{place}: {error}", item.param, code) from None
 
 
 async def off_loop(size: int, work: Callable[[], Result]) -> Result:

@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
@@ -17,16 +16,17 @@ from vlserve.channel import AsyncChannel
 from vlserve.children import import_path
 from vlserve.errors import ApiError
 from vlserve.multimodal import jobs
-from vlserve.multimodal.jobs import BadMedia, Header, Job, Reply
-from vlserve.types import Pixels
+from vlserve.multimodal.jobs import BadMedia, Job, Piece, Reply
+from vlserve.multimodal.timeout import running_timeout
 
 logger = logging.getLogger(__name__)
 
 _GRACE = 0.25  # for a cancelled job to finish in: about what a new worker costs
 _FROZEN = 5.0  # a worker waits for nothing, so this long without CPU time means that it is stuck
+_LOOKS = 8  # at a worker, in that time
 _LONGEST_REPLY = 1 << 30
 
-Answer = tuple[Header | jobs.Done | jobs.Refused, list[Pixels]]
+Answer = tuple[jobs.Final, list[Piece]]
 
 
 class _Fault(Exception):
@@ -38,6 +38,7 @@ class _Fault(Exception):
 class _Worker:
     def __init__(self) -> None:
         self.ready = False
+        self._holds: jobs.Source | None = None  # the file that it keeps open
         ours, theirs = socket.socketpair()
         self._channel = AsyncChannel[Reply](ours, Reply, _LONGEST_REPLY)
         # Decoders parse hostile files, so they get no keys or tokens from the environment.
@@ -54,15 +55,19 @@ class _Worker:
             )
 
     async def exchange(self, job: Job, data: bytes) -> Answer:
-        pieces: list[Pixels] = []
+        pieces: list[Piece] = []
+        source, held, self._holds = jobs.kept_open(job), self._holds, None
+        if source and source == held:
+            data = b""
         try:
             if not self.ready:
                 await self._channel.receive()
                 self.ready = True
             await self._channel.send(job)
             await self._channel.send_bytes(data)
-            while isinstance(reply := await self._channel.receive(), jobs.Piece):
-                pieces.append(reply.pixels)
+            while isinstance(reply := await self._channel.receive(), Piece):
+                pieces.append(reply)
+            self._holds = None if isinstance(reply, jobs.Refused) else source
             return reply, pieces
         except (OSError, msgspec.DecodeError):
             raise _Fault("media_worker_died", self) from None
@@ -178,17 +183,18 @@ class Pool:
             raise ApiError(503, "unavailable", f"cannot start an image worker: {error}") from error
 
     async def _watch(self, worker: _Worker, work: asyncio.Task[Answer], seconds: float) -> Answer:
-        started = advanced = time.monotonic()
-        used = None
-        patience = min(self._patience, seconds / 2)
-        while not (await asyncio.wait([work], timeout=patience / 8))[0]:
-            now, cpu = time.monotonic(), worker.cpu_seconds()
-            if cpu != used:
-                used, advanced = cpu, now
-            if now - advanced > patience:
-                raise _Fault("media_worker_stuck", worker)
-            if now - started > seconds:
-                raise _Fault("media_timeout", worker)
+        """It counts looks and reads no clock, so a pause of all processes is no fault."""
+        used, idle = None, 0
+        period = min(self._patience, seconds / 2) / _LOOKS
+        try:
+            async with running_timeout(seconds):
+                while not (await asyncio.wait([work], timeout=period))[0]:
+                    cpu = worker.cpu_seconds()
+                    used, idle = cpu, idle + 1 if cpu == used else 0
+                    if idle > _LOOKS:
+                        raise _Fault("media_worker_stuck", worker)
+        except TimeoutError:
+            raise _Fault("media_timeout", worker) from None
         return work.result()
 
     def _report(self, kind: str, worker: _Worker) -> None:

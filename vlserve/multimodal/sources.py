@@ -7,8 +7,11 @@ import os
 import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import pybase64
 
 from vlserve.multimodal.allowance import TooLarge
 from vlserve.multimodal.jobs import BadMedia
@@ -16,6 +19,7 @@ from vlserve.multimodal.jobs import BadMedia
 # Decoding holds the GIL, so in a thread it would delay each step of the event loop. It runs on the
 # loop instead, a slice at a time.
 _SLICE = 1 << 18
+_AT_ONCE = 1 << 22  # characters of well-formed base64 that take no longer than such a slice
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _DATA_PREFIX = re.compile(r"\s{0,64}data:([^,]{0,256}),", re.IGNORECASE)
 _SCHEME = re.compile(r"\s{0,64}([a-z][a-z0-9+.-]{0,15}):", re.IGNORECASE)
@@ -35,6 +39,9 @@ async def decode_inline(url: str) -> bytes:
         start, is_base64 = prefix.end(), prefix[1].strip().lower().endswith("base64")
     elif scheme(url):
         raise BadMedia("a data URL has the form data:image/png;base64,DATA")
+    if is_base64 and len(url) <= _AT_ONCE:
+        with suppress(ValueError):
+            return pybase64.b64decode(url[start:], validate=True)
     try:
         slices = _unquoted_slices(url, start)
         # Sized up front, because growing would copy it all in one step.

@@ -4,44 +4,13 @@ import os
 import resource
 import socket
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 
 from vlserve.channel import Channel
 from vlserve.children import follow_parent
-from vlserve.multimodal import images, jobs, limits
-from vlserve.multimodal.jobs import BadMedia, Job, Reply
-
-
-def answer(job: Job, data: bytes) -> Iterator[Reply]:
-    try:
-        yield from _work(job, data)
-    except BadMedia as error:
-        yield jobs.Refused(str(error))
-    except MemoryError:
-        yield jobs.Refused(
-            f"decoding needs more than the limit of {limits.WORKER_MEMORY >> 20} MiB"
-        )
-    except Exception as error:  # on a damaged file, decoders raise almost anything
-        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        yield jobs.Refused(f"the file is cut short or damaged ({reason.strip()[:200]!a})")
-
-
-def _work(job: Job, data: bytes) -> Iterator[Reply]:
-    if isinstance(job, jobs.ProbeImage):
-        yield images.probe(data)
-        return
-    if isinstance(job, jobs.DecodeImage):
-        yield from map(jobs.Piece, images.prepare(images.decode(data), job.recipe))
-    else:
-        from vlserve.multimodal import video  # FFmpeg takes a while to load
-
-        if isinstance(job, jobs.ProbeVideo):
-            yield video.probe(data)
-            return
-        for frame in video.decode(data, job.indices):
-            yield from map(jobs.Piece, images.prepare(frame, job.recipe))
-    yield jobs.Done()
+from vlserve.multimodal import decoders, jobs, limits
+from vlserve.multimodal.jobs import Job
+from vlserve.multimodal.work import Work
 
 
 def _confine() -> None:
@@ -57,12 +26,13 @@ def _confine() -> None:
 def main() -> None:
     follow_parent()
     _confine()
-    images.configure()
+    decoders.configure()
+    work = Work()
     with socket.socket(fileno=int(sys.argv[1])) as connection, suppress(ConnectionError):
         channel = Channel[Job](connection, Job)
         channel.send(jobs.Done())
         while True:
-            for reply in answer(channel.receive(), channel.receive_bytes()):
+            for reply in work.answer(channel.receive(), channel.receive_bytes()):
                 channel.send(reply)
 
 

@@ -8,6 +8,7 @@ import asyncio
 import re
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,18 @@ from vlserve.config import Settings
 from vlserve.errors import ApiError, UsageError, invalid
 from vlserve.multimodal import limits
 from vlserve.multimodal.allowance import Allowance
-from vlserve.multimodal.jobs import Header
 from vlserve.multimodal.layout import Budget, Layout
-from vlserve.multimodal.loader import File, Loader, Spans, blame, each
-from vlserve.multimodal.options import Options, parse_options
+from vlserve.multimodal.loader import Decoded, Loader, Visual, blame, each
+from vlserve.multimodal.options import Defaults, every_frame
 from vlserve.prompt.chat import ChatRenderer
-from vlserve.prompt.conversation import Attachment, Kind, attachments, parse_media, parse_messages
+from vlserve.prompt.conversation import (
+    Attachment,
+    Kind,
+    attachments,
+    parse_media,
+    parse_messages,
+    with_pages,
+)
 from vlserve.prompt.length import encode_within, measure, refuse_long, too_long
 from vlserve.prompt.structure import task_tokens
 from vlserve.prompt.template import find_templates
@@ -34,6 +41,7 @@ from vlserve.spec import Checkpoint
 from vlserve.types import Grid, ImageSpan, Prompt
 
 _SHORT = 2000  # characters of text that are quicker to handle here than in a thread
+_TOKEN_LENGTH = 8  # characters: more of a text layer than this for each token is not tokenised
 _VIDEO_CONTEXT = 128_000  # qwen-vl-utils gives video nine tenths of at most this
 
 
@@ -42,6 +50,7 @@ class Media(Struct, frozen=True, kw_only=True):
 
     param: str
     kind: Kind
+    page: int | None  # of a document
     width: int
     height: int
     tokens: int  # of all its spans
@@ -88,7 +97,7 @@ class PromptBuilder:
             raise UsageError("--chat-template: the template does not write out a user's message")
         self._limits = _per_prompt(settings.limit_mm_per_prompt)
         try:
-            self._options = parse_options(settings.mm_processor_kwargs, "--mm-processor-kwargs")
+            self._defaults = Defaults(settings.mm_processor_kwargs, "--mm-processor-kwargs")
         except ApiError as error:
             raise UsageError(error.message) from None
         self.loader = Loader(settings, on_fault or (lambda kind: None))
@@ -149,13 +158,13 @@ class PromptBuilder:
                     f"the prompt needs a {placeholder} for each {kind}: {counts}", "prompt"
                 )
             places |= dict(zip(starts, items, strict=True))
-        options = self._request_options(processor_kwargs)
-        items = [replace(i, options=i.options.over(options)) for _, i in sorted(places.items())]
+        defaults = Defaults(processor_kwargs or {}, "mm_processor_kwargs")
+        items = self._with_defaults([item for _, item in sorted(places.items())], defaults)
         budget = _budget(items, len(plain.prompt.token_ids), max_tokens, max_span_tokens)
         with self.loader.allowance(background) as allowance:
-            read = await self.loader.read(items, files, allowance)
+            opened = await self._open(items, files, allowance)
             return await self._with_media(
-                well_formed(prompt), items, read, max_tokens, budget, allowance, add_special_tokens
+                well_formed(prompt), opened, max_tokens, budget, allowance, add_special_tokens
             )
 
     async def chat(
@@ -185,11 +194,12 @@ class PromptBuilder:
                 "--chat-template",
                 "messages",
             )
-        options = self._request_options(processor_kwargs)
+        defaults = Defaults(processor_kwargs or {}, "mm_processor_kwargs")
         extras = [tools, template_kwargs]
 
-        def render() -> tuple[list[Attachment], str, list[int]]:
+        def render(pages: list[int]) -> tuple[list[Attachment], str, list[int]]:
             conversation = parse_messages(messages)
+            conversation = with_pages(conversation, pages) if pages else conversation
             items = attachments(conversation)
             self._check_counts(items)
             refuse_long([conversation, extras], max_tokens, "messages")
@@ -198,52 +208,89 @@ class PromptBuilder:
             return items, text, encode_within(self.tokenizer, text, max_tokens, "messages")
 
         short = measure([messages, extras], _SHORT) <= _SHORT
-        items, text, ids = render() if short else await asyncio.to_thread(render)
+        items, text, ids = render([]) if short else await asyncio.to_thread(render, [])
         if not ids:
             raise invalid("the chat template made an empty prompt", "messages")
         if not items:
             return Built(Prompt(tuple(ids)))
-        items = [replace(item, options=item.options.over(options)) for item in items]
-        budget = _budget(items, len(ids), max_tokens, max_span_tokens)
+        items = self._with_defaults(items, defaults)
         with self.loader.allowance(background) as allowance:
-            read = await self.loader.read(items, {} if files is None else files, allowance)
-            return await self._with_media(text, items, read, max_tokens, budget, allowance)
+            opened = await self._open(items, {} if files is None else files, allowance)
+            if any(len(pages) > 1 for pages in opened):
+                _, text, ids = await asyncio.to_thread(render, [len(pages) for pages in opened])
+                opened = [[page] for pages in opened for page in pages]
+            budget = _budget(items, len(ids), max_tokens, max_span_tokens)
+            return await self._with_media(text, opened, max_tokens, budget, allowance)
+
+    async def _open(
+        self, items: list[Attachment], files: dict[str, bytes], allowance: Allowance
+    ) -> list[list[Visual]]:
+        """Each item's pages, within the limits of a request."""
+        read = await self.loader.read(items, files, allowance)
+        pairs = zip(items, read, strict=True)
+        opened = await each(lambda pair: self.loader.open(*pair, allowance), pairs)
+        count, limit = 0, self._limits["image"]
+        for item, pages in zip(items, opened, strict=True):
+            count += len(pages) if item.kind == "image" else 0
+            if count > limit:
+                raise invalid(
+                    f"{item.param}: page {pages[limit - count].page or 1} is past the limit of "
+                    f'{limit} images and pages (--limit-mm-per-prompt); a file part takes "pages"',
+                    item.param,
+                )
+        pixels = sum(visual.pixels for pages in opened for visual in pages)
+        if pixels > limits.REQUEST_PIXELS:
+            message = f"the images have {pixels:,} pixels; the limit is {limits.REQUEST_PIXELS:,}"
+            raise invalid(message, "messages")
+        return opened
 
     async def _with_media(
         self,
         text: str,
-        items: list[Attachment],
-        read: list[list[File]],
+        opened: list[list[Visual]],
         max_tokens: int,
         budget: Budget,
         allowance: Allowance,
         add_special_tokens: bool = False,
     ) -> Built:
-        loader = self.loader
-        order = range(len(items))
-        headers = await each(lambda i: loader.headers(items[i], read[i], allowance), order)
-        pixels = sum(header.width * header.height for group in headers for header in group)
-        if pixels > limits.REQUEST_PIXELS:
-            message = f"the images have {pixels:,} pixels; the limit is {limits.REQUEST_PIXELS:,}"
-            raise invalid(message, "messages")
-        layouts = [self._layout(items[i], headers[i], budget) for i in order]
+        """`opened` has what goes in the place of each of the text's placeholders."""
+        visuals = [visual for pages in opened for visual in pages]
+        layouts = [self._layout(visual, budget) for visual in visuals]
         in_spans = sum(layout.tokens for layout in layouts)
         if in_spans > max_tokens:
             raise too_long(f"more than {in_spans:,}", max_tokens, "messages", in_spans)
 
-        text = self._expand(text, items, layouts)
+        text = self._expand(text, opened, layouts)
         encode = partial(self.tokenizer.encode_escaped, add_special_tokens=add_special_tokens)
         ids = encode(text) if len(text) < _SHORT else await asyncio.to_thread(encode, text)
         total = len(ids) + in_spans - sum(layout.spans for layout in layouts)
         if total > max_tokens:
             raise too_long(f"{total:,}", max_tokens, "messages", in_spans)
 
-        spans = await each(lambda i: loader.spans(items[i], read[i], layouts[i], allowance), order)
-        media = [_media(items[i], headers[i][0], layouts[i]) for i in order]
-        return Built(self._assemble(ids, items, layouts, spans), media)
+        pairs = list(zip(visuals, layouts, strict=True))
+        decoded = await each(lambda pair: self.loader.decode(*pair, allowance), pairs)
+        text_layer = await self._text_layer(decoded, max_tokens)
+        prompt = self._assemble(ids, pairs, decoded, text_layer)
+        return Built(prompt, [_media(*pair) for pair in pairs])
 
-    def _request_options(self, processor_kwargs: dict[str, Any] | None) -> Options:
-        return parse_options(processor_kwargs or {}, "mm_processor_kwargs").over(self._options)
+    async def _text_layer(self, decoded: list[Decoded], max_tokens: int) -> tuple[int, ...]:
+        text = " ".join(page.text for page in decoded if page.text)[: max_tokens * _TOKEN_LENGTH]
+        if not text:
+            return ()
+        ids = await asyncio.to_thread(self.tokenizer.encode_escaped, self.tokenizer.escape(text))
+        return tuple(ids[:max_tokens])
+
+    def _with_defaults(self, items: list[Attachment], defaults: Defaults) -> list[Attachment]:
+        """A part's options go over the request's, and those over the server's."""
+        chosen, videos = [], 0
+        for item in items:
+            base = defaults.of(item.kind, videos).over(self._defaults.of(item.kind, videos))
+            options = item.options.over(base)
+            if options.do_sample_frames is False and not item.listed:
+                options = every_frame(options)
+            chosen.append(replace(item, options=options))
+            videos += item.kind == "video"
+        return chosen
 
     def _check_counts(self, items: list[Attachment]) -> None:
         counts = dict.fromkeys(self._limits, 0)
@@ -258,39 +305,42 @@ class PromptBuilder:
                     item.param,
                 )
 
-    def _layout(self, item: Attachment, headers: list[Header], budget: Budget) -> Layout:
+    def _layout(self, visual: Visual, budget: Budget) -> Layout:
         assert self._geometry is not None
-        first = headers[0]
-        with blame(item):
-            if item.kind == "image":
-                return self._geometry.image(first, item.options, budget)
-            header = Header(first.width, first.height, len(headers)) if item.listed else first
-            return self._geometry.video(header, item.options, budget)
+        item = visual.item
+        lay_out = self._geometry.image if item.kind == "image" else self._geometry.video
+        with blame(item, visual.page):
+            return lay_out(visual.header, item.options, budget)
 
-    def _expand(self, text: str, items: list[Attachment], layouts: list[Layout]) -> str:
+    def _expand(self, text: str, opened: list[list[Visual]], layouts: list[Layout]) -> str:
         """Users' text is escaped, so every placeholder in `text` is the template's."""
         pieces = re.split(f"({'|'.join(map(re.escape, self._placeholders.values()))})", text)
-        if pieces[1::2] != [self._placeholders[item.kind] for item in items]:
+        if pieces[1::2] != [self._placeholders[pages[0].item.kind] for pages in opened]:
             raise invalid("the chat template does not place each image exactly once", "messages")
-        pieces[1::2] = [layout.text for layout in layouts]
+        texts = (layout.text for layout in layouts)
+        pieces[1::2] = ["".join(islice(texts, len(pages))) for pages in opened]
         return "".join(pieces)
 
     def _assemble(
-        self, ids: list[int], items: list[Attachment], layouts: list[Layout], decoded: list[Spans]
+        self,
+        ids: list[int],
+        pairs: list[tuple[Visual, Layout]],
+        decoded: list[Decoded],
+        text_layer: tuple[int, ...],
     ) -> Prompt:
         tokens: list[int] = []
         spans: list[ImageSpan] = []
         start = 0
-        for item, layout, pieces in zip(items, layouts, decoded, strict=True):
+        for (visual, layout), pieces in zip(pairs, decoded, strict=True):
             grid = layout.grid
-            for digest, _ in pieces:
+            for digest, _ in pieces.spans:
                 slot = ids.index(SLOT_ID, start)
                 tokens += ids[start:slot]
                 spans.append(ImageSpan(len(tokens), grid.tokens, grid, digest, layout.time_step))
-                tokens += [self._fillers[item.kind]] * grid.tokens
+                tokens += [self._fillers[visual.item.kind]] * grid.tokens
                 start = slot + 1
-        pixels = dict(piece for pieces in decoded for piece in pieces)
-        return Prompt((*tokens, *ids[start:]), tuple(spans), pixels)
+        pixels = dict(piece for pieces in decoded for piece in pieces.spans)
+        return Prompt((*tokens, *ids[start:]), tuple(spans), pixels, text_layer=text_layer)
 
     def _id(self, token: str) -> int:
         if (token_id := self.tokenizer.token_id(token)) is None:
@@ -305,12 +355,13 @@ def _budget(items: list[Attachment], text: int, max_tokens: int, max_span_tokens
     return Budget(max_span_tokens, room // max(videos, 1))
 
 
-def _media(item: Attachment, header: Header, layout: Layout) -> Media:
+def _media(visual: Visual, layout: Layout) -> Media:
     return Media(
-        param=item.param,
-        kind=item.kind,
-        width=header.width,
-        height=header.height,
+        param=visual.item.param,
+        kind=visual.item.kind,
+        page=visual.page,
+        width=visual.header.width,
+        height=visual.header.height,
         tokens=layout.tokens,
         spans=layout.spans,
         grid=layout.grid,

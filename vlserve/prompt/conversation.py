@@ -1,5 +1,7 @@
 """A client's `messages`, checked and brought into one form."""
 
+import re
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
@@ -8,6 +10,7 @@ from msgspec.structs import replace
 
 from vlserve.errors import invalid
 from vlserve.multimodal import limits
+from vlserve.multimodal.jobs import EVERY_PAGE, Ranges
 from vlserve.multimodal.options import Options, pick_options
 
 Kind = Literal["image", "video"]
@@ -28,6 +31,9 @@ _MEDIA_FIELDS: dict[str, tuple[Kind, str]] = {
     "video_url": ("video", "video_url"),
     "video": ("video", "video"),
 }
+_FILE_TYPES = ("file", "input_file")
+_FILE_FIELDS = ("file_data", "file_url", "file_id")
+_PAGES = re.compile(r"\s*([1-9][0-9]{0,8})\s*(-\s*([1-9][0-9]{0,8})?\s*)?")
 _FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's form: JPEG frames, separated by commas
 
 
@@ -42,6 +48,9 @@ class Attachment(Struct, frozen=True):
     urls: tuple[str, ...]  # one file, or a video's frames
     listed: bool  # the URLs are frames
     options: Options
+    document: bool = False  # a `file` part, which may be a PDF
+    pages: Ranges = EVERY_PAGE
+    dpi: float = limits.DPI
 
 
 class ToolCall(Struct, frozen=True):
@@ -90,6 +99,18 @@ def parse_media(media: dict[Kind, list[Any]]) -> list[Attachment]:
     ]
 
 
+def with_pages(messages: list[Message], counts: list[int]) -> list[Message]:
+    """Each attachment as often as it has pages, so that a template gives each its own place."""
+    remaining = iter(counts)
+
+    def repeated(part: Text | Attachment) -> list[Text | Attachment]:
+        return [part] * (next(remaining) if isinstance(part, Attachment) else 1)
+
+    return [
+        replace(m, parts=tuple(p for part in m.parts for p in repeated(part))) for m in messages
+    ]
+
+
 def _message(message: Any, param: str) -> Message:
     if not isinstance(message, dict):
         raise invalid(f"{param} must be an object with a role and content", param)
@@ -99,7 +120,8 @@ def _message(message: Any, param: str) -> Message:
     for field in ("audio", "images"):
         if message.get(field):
             raise invalid(
-                f"{param}.{field} is not supported; content takes text, image_url and video_url",
+                f"{param}.{field} is not supported; content takes text, image_url, "
+                "video_url and file",
                 f"{param}.{field}",
             )
     content = message.get("content")
@@ -136,15 +158,18 @@ def _part(part: Any, param: str) -> Text | Attachment:
         return Text(param, part)
     if not isinstance(part, dict):
         raise invalid(f"{param} must be an object with a type", param)
-    present = [f for f in (*_TEXT_FIELDS, *_MEDIA_FIELDS) if part.get(f) not in (None, "")]
+    present = [f for f in (*_TEXT_FIELDS, *_MEDIA_FIELDS, "file") if part.get(f) not in (None, "")]
     if len(present) > 1:
         raise invalid(f"{param} holds {' and '.join(present)}; send each as its own part", param)
     kind = _string(part, "type", param) or (present[0] if present else "text")
+    if kind in _FILE_TYPES:
+        return _file(part, param)
     if kind in _MEDIA_FIELDS:
         return _attachment(part, *_MEDIA_FIELDS[kind], param)
     if kind not in _TEXT_FIELDS:
         raise invalid(
-            f"{param} has type {kind[:40]!r}; the known types are text, image_url and video_url",
+            f"{param} has type {kind[:40]!r}; the known types are text, image_url, video_url "
+            "and file",
             f"{param}.type",
         )
     field = _TEXT_FIELDS[kind]
@@ -173,6 +198,49 @@ def _attachment(part: dict[str, Any], kind: Kind, field: str, param: str) -> Att
     if not all(isinstance(frame, str) for frame in url):
         raise invalid(f"{param}: each frame must be an image URL, as a string", param)
     return Attachment(param, kind, tuple(url), True, options)
+
+
+def _file(part: dict[str, Any], param: str) -> Attachment:
+    """Its fields are inside `file`, or beside `type` as in the Responses API."""
+    inner = part.get("file") or {}
+    param = f"{param}.file"
+    if not isinstance(inner, dict):
+        raise invalid(f"{param} must be an object with file_data or file_id", param)
+    fields = {
+        name: value
+        for holder in (part, inner)
+        for name, value in holder.items()
+        if value is not None
+    }
+    given = [name for name in _FILE_FIELDS if _string(fields, name, param)]
+    if len(given) != 1:
+        raise invalid(f"{param} needs exactly one of file_data, file_id and file_url", param)
+    if given == ["file_id"]:  # a server has put its files' data in place by now
+        raise invalid(f"{param}.file_id needs a server's Files API; send file_data", param)
+    dpi = fields.get("dpi", limits.DPI)
+    with suppress(msgspec.ValidationError):
+        dpi = msgspec.convert(dpi, float, strict=False)
+    if type(dpi) is not float or not limits.DPI_RANGE[0] <= dpi <= limits.DPI_RANGE[1]:
+        message = "{}.dpi must be a number from {} to {}".format(param, *limits.DPI_RANGE)
+        raise invalid(message, f"{param}.dpi")
+    pages = _pages(fields["pages"], f"{param}.pages") if "pages" in fields else EVERY_PAGE
+    options = pick_options(part, inner, param=param)
+    return Attachment(param, "image", (fields[given[0]],), False, options, True, pages, dpi)
+
+
+def _pages(value: Any, param: str) -> Ranges:
+    wrong = invalid(f'{param} must list pages from 1 upwards, as in "1-3,7" or "10-"', param)
+    if not isinstance(value, str | int) or len(text := str(value)) > limits.PAGES_CHARACTERS:
+        raise wrong
+    ranges: list[tuple[int, int | None]] = []
+    for piece in text.split(","):
+        if not (found := _PAGES.fullmatch(piece)):
+            raise wrong
+        first, last = int(found[1]), found[3] if found[2] else found[1]
+        if last and int(last) < first:
+            raise wrong
+        ranges.append((first, int(last) if last else None))
+    return tuple(ranges)
 
 
 def _calls(message: dict[str, Any], param: str) -> tuple[ToolCall, ...]:

@@ -23,7 +23,7 @@ def conversation_key(body: dict[str, Any]) -> bytes | None:
         for message in users
         if isinstance(message.get("content"), list)
         for part in message["content"]
-        if isinstance(part, dict) and part.keys() & {"image_url", "video_url"}
+        if isinstance(part, dict) and part.keys() & {"image_url", "video_url", "file"}
     )
     anchor = next(media, users[0] if users else None)
     return None if anchor is None else hashlib.sha256(msgspec.json.encode(anchor)).digest()

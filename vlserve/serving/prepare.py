@@ -21,7 +21,7 @@ from vlserve.types import Prompt, SamplingParams, ThinkingBudget
 # /tokenize counts prompts that are too long to serve, which is what people ask it for.
 MAX_COUNTED_TOKENS = 1 << 18
 _CHARACTERS_PER_TOKEN = 8  # more than any usual text has
-_DESCRIBED = ("param", "kind", "width", "height", "tokens", "spans", "grid", "rows", "cols")
+_DESCRIBED = ("param", "kind", "page", "width", "height", "tokens", "spans", "grid", "rows", "cols")
 
 
 class Draw(Struct, frozen=True):

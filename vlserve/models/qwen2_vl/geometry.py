@@ -79,10 +79,12 @@ class QwenGeometry:
         groups = len(frames) // group
         if groups > room:
             raise BadMedia(f"{len(frames)} frames cannot fit in {room} tokens; send fewer")
-        least = options.min_pixels or _FRAME_TOKENS[0] * unit**2
+        size, sharing = options.size or Size(), self.frames_in_size(len(frames))
+        least = options.min_pixels or (size.shortest_edge or 0) / sharing
+        least = least or _FRAME_TOKENS[0] * unit**2
         total = options.total_pixels or budget.video * unit**2
         most = max(min(_FRAME_TOKENS[1] * unit**2, total / groups), int(least * 1.05))
-        most = min(most, options.max_pixels or most)
+        most = min(most, options.max_pixels or (size.longest_edge or 0) / sharing or most)
         if options.detail == "low":
             most = min(most, _LOW_DETAIL)
         cap = min(budget.span, room // groups)
@@ -99,6 +101,10 @@ class QwenGeometry:
 
     def video_tokens(self, budget: Budget) -> int:
         return min(budget.video, budget.span)
+
+    def frames_in_size(self, frames: int) -> int:
+        """How many of a video's frames share the areas that `size` gives."""
+        return 1
 
     def timed(self, layout: Layout, times: list[float], rate: float) -> Layout:
         """How the model learns of the frames' times, in seconds, or of their rate."""

@@ -11,6 +11,9 @@ class Qwen3Geometry(QwenGeometry):
     def video_tokens(self, budget: Budget) -> int:
         return budget.video
 
+    def frames_in_size(self, frames: int) -> int:
+        return frames
+
     def timed(self, layout: Layout, times: list[float], rate: float) -> Layout:
         group, grid = self.group, layout.grid
         middles = [(times[i] + times[i + group - 1]) / 2 for i in range(0, len(times), group)]

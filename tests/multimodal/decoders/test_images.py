@@ -2,85 +2,52 @@
 
 import io
 import struct
+import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from PIL import ExifTags, Image, ImageCms, ImageFile
+from PIL import Image, ImageCms, ImageFile
 
+from tests.support.decoding import (
+    STORED_AS,
+    WHITE,
+    assert_quarters,
+    greys,
+    orientation,
+    refusal,
+    row,
+    seen,
+    tiff,
+)
 from tests.support.media import (
     BLUE,
     GREEN,
     GREY,
     RED,
+    case,
     encode,
     noise,
     png_chunk,
     quarters,
     raw_png,
 )
-from vlserve.multimodal import images, jobs, worker
+from vlserve.multimodal import jobs
+from vlserve.multimodal.decoders import open_document
+from vlserve.multimodal.work import Work
 
-FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
-WHITE = (255, 255, 255)
-STORED_AS = {  # what a camera stores, for a viewer to undo
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_90,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_270,
-}
-
-
-def seen(data):
-    image, header = images.decode(data), images.probe(data)
-    assert (image.mode, image.size) == ("RGB", (header.width, header.height))
-    return image
-
-
-def assert_quarters(data, expected=(RED, GREEN, BLUE, GREY), within=12):
-    image = seen(data)
-    assert image.size == (96, 64)
-    colours = [image.getpixel((x, y)) for y in (16, 48) for x in (24, 72)]
-    assert np.abs(np.subtract(colours, expected)).max() <= within, colours
-
-
-def row(data):
-    return [tuple(pixel) for pixel in np.asarray(seen(data))[0].tolist()]
-
-
-def greys(data):
-    return [red for red, green, blue in row(data) if red == green == blue]
-
-
-def orientation(value):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = value
-    return exif.tobytes()
-
-
-def tiff(array, **options):
-    file = io.BytesIO()
-    tifffile.imwrite(file, array, **options)
-    return file.getvalue()
-
-
-def refusal(data):
-    recipe = jobs.Recipe(sizes=((8, 8),), resample=3)
-    *_, reply = worker.answer(jobs.DecodeImage(recipe), data)
-    assert isinstance(reply, jobs.Refused)
-    return reply.reason
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "JXL"]
 
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_each_format_is_read_and_its_header_without_decoding(kind, monkeypatch):
     data = encode(quarters(), kind)
     assert_quarters(data)
-    monkeypatch.setattr(type(images._open(data)), "load", lambda self: pytest.fail("decoded"))
+    monkeypatch.setattr(tifffile.TiffPage, "asarray", lambda *_, **__: pytest.fail("decoded"))
+    monkeypatch.setattr(Image.Image, "load", lambda self: pytest.fail("decoded"))
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda self: pytest.fail("decoded"))
-    assert images.probe(data) == jobs.Header(96, 64)
+    assert open_document(data).header(0) == jobs.Header(96, 64)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
@@ -169,8 +136,8 @@ def test_deep_samples_are_scaled_not_clipped():
 def test_a_black_and_white_fax_is_shown_with_square_pixels():
     page = Image.new("1", (200, 100), 1)
     data = encode(page, "TIFF", compression="group4", dpi=(204, 98))
-    assert images.probe(data) == jobs.Header(200, 208)
-    assert images.decode(data).getpixel((0, 0)) == WHITE
+    assert open_document(data).header(0) == jobs.Header(200, 208)
+    assert open_document(data).render(0).getpixel((0, 0)) == WHITE
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
@@ -219,7 +186,6 @@ def test_a_file_that_is_cut_short_is_refused(kind):
         (b"", "empty"),
         (b"hello", "not an image"),
         (b"BMW service record of the year", "not an image"),
-        (b"%PDF-1.7\n", "PDF"),
         (b'<?xml version="1.0"?>\n<svg/>', "SVG"),
         (b"<!DOCTYPE html><html><svg/>", "web page"),
         (b"\0\0\0\x18ftypisom", "video_url"),
@@ -232,3 +198,89 @@ def test_a_file_that_is_cut_short_is_refused(kind):
 )
 def test_anything_else_is_refused_by_name(data, cause):
     assert cause in refusal(data)
+
+
+def test_a_jpeg_that_lacks_only_its_end_mark_is_whole():
+    files = [case("no-end-mark.jpg")]
+    for options in ({}, {"progressive": True}, {"restart_marker_blocks": 2}):
+        files.append(encode(noise(96, 64), "JPEG", **options)[:-2])
+    for data in files:
+        whole = Image.open(io.BytesIO(data + b"\xff\xd9")).convert("RGB")
+        assert seen(data).tobytes() == seen(data + b"\xff").tobytes() == whole.tobytes()
+        for missing in (8, 40, 300):
+            assert "cut short" in refusal(data[:-missing])
+    restart = files[-1].rindex(b"\xff\xd3")
+    assert "cut short" in refusal(files[-1][:restart])
+
+
+def test_a_pngs_unused_metadata_is_never_inflated(monkeypatch):
+    plain = encode(quarters())
+    packed = zlib.compress(bytes(1 << 21))
+    monkeypatch.setattr(zlib, "decompressobj", lambda: pytest.fail("inflated"))
+    for chunk in (
+        png_chunk(b"zTXt", b"Comment\0\0" + packed),
+        png_chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + packed),
+        png_chunk(b"pHYs", bytes(9))[:-1] + b"?",  # a wrong checksum
+    ):
+        assert_quarters(plain[:33] + chunk + plain[33:])
+        assert_quarters(plain[:-12] + chunk + plain[-12:])
+    assert seen(case("big-metadata.png")).getpixel((40, 80)) == (200, 30, 30)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF", "AVIF"])
+def test_an_orientation_in_xmp_alone_is_ignored_as_viewers_do(kind):
+    xmp = b'<rdf:Description tiff:Orientation="6"/>'
+    options = {"tiffinfo": {700: xmp}} if kind == "TIFF" else {"xmp": xmp}
+    assert_quarters(encode(quarters(), kind, **options))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_unequal_resolutions_stretch_only_a_tiff(kind):
+    assert_quarters(encode(quarters(), kind, dpi=(204, 98)))
+
+
+@pytest.mark.parametrize(
+    ("bits", "masks"),
+    [
+        (32, (0xFF000000, 0xFF0, 0xFF0000, 0)),
+        (32, (0xFFE00000, 0x1FFC00, 0x3FF, 0)),
+        (16, (0xF00, 0xF0, 0xF, 0xF000)),
+    ],
+)
+def test_a_bitmap_may_have_any_bit_fields(bits, masks):
+    red, green, blue, alpha = masks
+    values = [red | alpha, green | alpha, blue | alpha]
+    pixels = struct.pack("<4I" if bits == 32 else "<4H", *values, 0)
+    info = struct.pack("<IiiHHI20x4I52x", 108, 3, 1, 1, bits, 3, *masks)
+    data = b"BM" + struct.pack("<III", 122 + len(pixels), 0, 122) + info + pixels
+    assert row(data) == [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
+
+
+@pytest.mark.parametrize("container", [False, True])
+@pytest.mark.parametrize("size", [(64, 64), (96, 64), (33, 700), (1280, 720)])
+def test_a_jpeg_xl_header_is_read_in_each_of_its_forms(size, container):
+    data = encode(Image.new("L", size), "JXL", effort=1, use_container=container)
+    assert seen(data).size == size
+
+
+def test_a_jpeg_xl_made_from_a_jpeg_keeps_its_orientation():
+    for value, stored in STORED_AS.items():
+        jpeg = encode(quarters().transpose(stored), "JPEG", exif=orientation(value))
+        assert_quarters(imagecodecs.jpegxl_encode_jpeg(jpeg))
+
+
+def test_only_a_plain_jpeg_or_png_is_exported_as_it_came():
+    def exported(data):
+        [picture] = Work().answer(jobs.ExportImage(), data)
+        return picture.data
+
+    for kind in ("JPEG", "PNG"):
+        assert exported(plain := encode(quarters(), kind)) == plain
+    for data in (
+        encode(quarters().transpose(STORED_AS[6]), "JPEG", exif=orientation(6)),
+        encode(quarters().convert("CMYK"), "JPEG"),
+        encode(quarters(), "JPEG")[:-2],
+        encode(quarters(), "TIFF"),
+    ):
+        image = Image.open(io.BytesIO(exported(data)))
+        assert (image.format, image.tobytes()) == ("PNG", seen(data).tobytes())

@@ -1,0 +1,133 @@
+"""What a worker does for each job."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import Image
+
+from vlserve.multimodal import jobs, limits
+from vlserve.multimodal.decoders import Document, open_document
+from vlserve.multimodal.jobs import BadMedia, Header, Job, Recipe, Reply, Source
+from vlserve.types import Pixels
+
+
+class Work:
+    def __init__(self) -> None:
+        self._open: dict[Source, Document] = {}  # one at most
+
+    def answer(self, job: Job, data: bytes) -> Iterator[Reply]:
+        try:
+            with _explained():
+                if isinstance(job, jobs.ImageJob):
+                    yield from _image_job(job, self._document(job.source, data))
+                else:
+                    self._open.clear()
+                    yield from _video_job(job, data)
+        except BadMedia as error:
+            yield jobs.Refused(str(error))
+
+    def _document(self, source: Source, data: bytes) -> Document:
+        if source in self._open:
+            return self._open[source]
+        self._open.clear()
+        file = Path(os.fsdecode(source.name)) if source.on_disk else data
+        document = open_document(file, source.dpi)
+        if source.name:
+            self._open[source] = document
+        return document
+
+
+@contextmanager
+def _explained(place: str = "") -> Iterator[None]:
+    try:
+        yield
+    except BadMedia as error:
+        raise BadMedia(f"{place}{error}") from None
+    except MemoryError:
+        limit = f"{limits.WORKER_MEMORY >> 20} MiB"
+        raise BadMedia(f"{place}decoding needs more than the limit of {limit}") from None
+    except Exception as error:  # on a damaged file, decoders raise almost anything
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        detail = ascii(reason.strip()[:200])
+        raise BadMedia(f"{place}the file is cut short or damaged ({detail})") from None
+
+
+def _image_job(job: jobs.ImageJob, document: Document) -> Iterator[Reply]:
+    if isinstance(job, jobs.ProbeImage):
+        yield _probe(document, job.pages)
+        return
+    index = job.page - 1
+    header = _header(document, index)
+    image = document.render(index)
+    if isinstance(job, jobs.ExportImage):
+        yield jobs.Picture(document.plain_file() or _png(image, header), document.text(index))
+        return
+    for pixels in prepare(image, job.recipe):
+        yield jobs.Piece(pixels, pixels.digest(job.grid) if job.grid else "")
+    yield jobs.Done(document.text(index))
+
+
+def _video_job(job: jobs.ProbeVideo | jobs.DecodeVideo, data: bytes) -> Iterator[Reply]:
+    from vlserve.multimodal.decoders import video  # FFmpeg takes a while to load
+
+    if isinstance(job, jobs.ProbeVideo):
+        yield video.probe(data)
+        return
+    for frame in video.decode(data, job.indices):
+        yield from map(jobs.Piece, prepare(frame, job.recipe))
+    yield jobs.Done()
+
+
+def _probe(document: Document, ranges: jobs.Ranges) -> jobs.Pages:
+    count, headers = len(document), {}
+    for first, last in ranges:
+        if (furthest := last or first) > count:
+            raise BadMedia(f"there is no page {furthest}: the file has {count}")
+        for number in range(first, (last or count) + 1):
+            if number not in headers:
+                with _explained(f"page {number}: " if document.paged else ""):
+                    headers[number] = _header(document, number - 1)
+    return jobs.Pages(count, headers)
+
+
+def _header(document: Document, index: int) -> Header:
+    header = document.header(index)
+    if header.width * header.height > limits.IMAGE_PIXELS:
+        raise BadMedia(limits.TOO_MANY_PIXELS)
+    if not header.width * header.height:
+        raise BadMedia("the image has no pixels")
+    return header
+
+
+def _png(image: Image.Image, header: Header) -> bytes:
+    if image.size != (header.width, header.height):
+        image = image.resize((header.width, header.height), Image.Resampling.BICUBIC)
+    image.info = {}  # a profile has been applied
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def prepare(image: Image.Image, recipe: Recipe) -> Iterator[Pixels]:
+    for size in recipe.sizes:
+        if image.size != size:
+            image = image.resize(size, recipe.resample)
+    if recipe.canvas:
+        canvas = Image.new("RGB", recipe.canvas, "white")
+        canvas.paste(
+            image, ((canvas.width - image.width) // 2, (canvas.height - image.height) // 2)
+        )
+        image = canvas
+    if side := recipe.tile:
+        for top in range(0, image.height, side):
+            for left in range(0, image.width, side):
+                yield _pixels(image.crop((left, top, left + side, top + side)))
+        image = image.resize((side, side), recipe.resample)
+    yield _pixels(image)
+
+
+def _pixels(image: Image.Image) -> Pixels:
+    return Pixels(1, image.height, image.width, image.tobytes())
