@@ -86,6 +86,7 @@ class Reply:
     error: dict[str, Any] = field(default_factory=dict)  # the server's error object
     choices: dict[int, Choice] = field(default_factory=dict)
     usage: dict[str, Any] = field(default_factory=dict)
+    events: list[dict[str, Any]] = field(default_factory=list)  # of Responses and Messages
     streamed: bool = False
     done: bool = False  # the stream ended with [DONE]
     times: list[float] = field(default_factory=list)  # of each chunk that held output
@@ -115,6 +116,8 @@ class Reply:
 
     def take(self, event: dict[str, Any]) -> bool:
         """Adds a chunk or a whole answer. True if it held any output."""
+        if "type" in event:
+            self.events.append(event)
         if event.get("error"):
             self.take_error(event, "error event")
         if usage := event.get("usage"):

@@ -74,6 +74,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     data_dir: str | None = None
     max_batch_lines: Count = 50_000
     max_file_bytes: Count = 200 * MIB
+    max_stored_response_bytes: Annotated[int, Meta(ge=0)] = GIB
 
     replicas: Count | None = None
 

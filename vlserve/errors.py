@@ -20,6 +20,12 @@ class ApiError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         return ApiError, (self.status, self.code, self.message, self.param)
 
+    def with_param(self, param: str) -> "ApiError":
+        """The same error, with another name for the part at fault."""
+        if not self.param:
+            return self
+        return ApiError(self.status, self.code, self.message.replace(self.param, param, 1), param)
+
     def body(self) -> dict[str, Any]:
         if self.status == 429:
             kind = "rate_limit_error"

@@ -8,9 +8,11 @@ from litestar.types import ControllerRouterHandler
 
 from vlserve import playground, protocols
 from vlserve.batches import Batches
+from vlserve.http import stored
 from vlserve.http.app import create_app
 from vlserve.serving.backend import Backend
 from vlserve.serving.service import Service
+from vlserve.serving.store import ResponseStore
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +23,12 @@ class Server:
     """`app` answers from the first moment, so that probes do while the model loads."""
 
     def __init__(self, backend: Backend, routes: Sequence[ControllerRouterHandler] = ()) -> None:
-        self.service = Service(backend, protocols.translators())
+        self._store = ResponseStore(backend.settings)
+        self.service = Service(backend, protocols.translators(self._store))
         self._backend = backend
         self._batches = Batches(backend.settings, self.service.complete)
-        self._reporter: asyncio.Task[None] | None = None
+        self._chores: list[asyncio.Task[None]] = []
+        routes = [*stored.routes(self._store), *routes]
         self.app = create_app(self.service, [*playground.routes, *self._batches.routes, *routes])
 
     @property
@@ -35,7 +39,7 @@ class Server:
         """Raises `UsageError` if the model cannot be served. Call `stop` either way."""
         await self.service.start()
         await self._batches.start(self.service.checkpoint)
-        self._reporter = asyncio.create_task(self._report())
+        self._chores = [asyncio.create_task(c) for c in (self._report(), self._store.expire())]
 
     def ready_line(self, url: str) -> str:
         return f"{self._backend.model_name} is ready at {url} ({self._backend.describe()})"
@@ -54,8 +58,8 @@ class Server:
             log.warning("Ending the requests that are still open after %g s.", seconds)
 
     async def stop(self) -> None:
-        if self._reporter:
-            self._reporter.cancel()
+        for chore in self._chores:
+            chore.cancel()
         await self._batches.stop()
         await self.service.stop()
 

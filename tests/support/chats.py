@@ -42,6 +42,14 @@ def events(text):
     return [json.loads(block.removeprefix("data: ")) for block in blocks]
 
 
+def named_events(text):
+    """The same for Responses and Messages, whose events are named for their types."""
+    blocks = [block.split("\ndata: ") for block in text.split("\n\n")[:-1]]
+    found = [json.loads(data) for _, data in blocks]
+    assert [name for name, _ in blocks] == [f"event: {event['type']}" for event in found]
+    return found
+
+
 def error_of(response, status):
     assert response.status_code == status, response.text
     assert response.headers["x-request-id"]

@@ -99,6 +99,18 @@ class Server:
         )
 
     @cached_property
+    def strict_client(self):
+        """It raises on a reply that does not fit its types."""
+        return self.client.copy(_extra_kwargs={"_strict_response_validation": True})
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        options = {"max_retries": 0, "timeout": 300, "_strict_response_validation": True}
+        return anthropic.Anthropic(base_url=self.url, api_key=self.api_key, **options)
+
+    @cached_property
     def http(self):
         headers = {"authorization": f"Bearer {self.api_key}"}
         return httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)

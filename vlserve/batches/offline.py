@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
+from msgspec import structs
 from rich import progress
 from rich.console import Console
 
@@ -23,6 +24,7 @@ from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.serving.engine import EngineBackend
 from vlserve.serving.service import Service
+from vlserve.serving.store import ResponseStore
 from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -79,7 +81,8 @@ async def _answer(
     settings: Settings, checkpoint: Checkpoint, found: Survey, output: Output
 ) -> bool:
     """False if a signal ended the run."""
-    service = Service(EngineBackend(settings, checkpoint), protocols.translators())
+    unstored = ResponseStore(structs.replace(settings, max_stored_response_bytes=0))
+    service = Service(EngineBackend(settings, checkpoint), protocols.translators(unstored))
     dispatcher = Dispatcher(settings, service.complete, checkpoint.vision)
     stop = asyncio.Event()
     try:

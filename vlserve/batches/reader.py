@@ -159,7 +159,7 @@ def _check_url(line: Line, endpoint: Endpoint | None) -> Endpoint | None:
         message = f"The url is {_shown(line.url)}, but the batch's endpoint is {endpoint}."
         raise Unreadable(Problem("mismatched_url", message, line.number, "url"))
     if line.url not in ENDPOINTS:
-        message = f"The url is {_shown(line.url)}. Use {' or '.join(ENDPOINTS)}."
+        message = f"The url is {_shown(line.url)}. Use one of {', '.join(ENDPOINTS)}."
         raise Unreadable(Problem("invalid_url", message, line.number, "url"))
     return ENDPOINTS[ENDPOINTS.index(line.url)]
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-Endpoint = Literal["/v1/chat/completions", "/v1/completions"]
+Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
 Status = Literal[
     "validating", "in_progress", "cancelling", "completed", "failed", "expired", "cancelled"
 ]

@@ -87,11 +87,15 @@ def _text(scope: str, line: Line, response: object, error: object) -> bytes:
 
 
 def _usage(body: dict[str, Any]) -> Usage:
+    """Chat names the two sides one way, and Responses and Messages another."""
     usage = body.get("usage") or {}
+    taken, given = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
+    apart = usage.get("cache_read_input_tokens", 0)  # Messages leaves them out of its input
+    inputs, outputs = usage.get(f"{taken}_tokens", 0) + apart, usage.get(f"{given}_tokens", 0)
     return Usage(
-        usage.get("prompt_tokens", 0),
-        usage.get("completion_tokens", 0),
-        usage.get("total_tokens", 0),
-        InputDetails((usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)),
-        OutputDetails((usage.get("completion_tokens_details") or {}).get("reasoning_tokens", 0)),
+        inputs,
+        outputs,
+        inputs + outputs,
+        InputDetails((usage.get(f"{taken}_tokens_details") or {}).get("cached_tokens", apart)),
+        OutputDetails((usage.get(f"{given}_tokens_details") or {}).get("reasoning_tokens", 0)),
     )

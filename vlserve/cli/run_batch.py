@@ -19,6 +19,7 @@ SERVER_ONLY = (
     "drain_timeout",
     "max_batch_lines",
     "max_file_bytes",
+    "max_stored_response_bytes",
     "replicas",
 )
 FILE = click.Path(path_type=Path, readable=False)

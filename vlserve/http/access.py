@@ -12,6 +12,7 @@ from vlserve.errors import ApiError
 from vlserve.http.exchange import App, Message, Receive, Scope, Send, send_json
 from vlserve.http.rebinding import is_loopback, may_be_rebound
 from vlserve.metrics import Metrics
+from vlserve.protocols import error_body
 
 MAX_ID_LENGTH = 128
 
@@ -71,9 +72,9 @@ class Guard:
                 return await send_json(send, 200, {}, {})
         elif origin is not None and not self._is_own(origin, headers):
             message = "Pages of this origin may not call the server. See --allowed-origins."
-            return await _refuse(send, ApiError(403, "origin_not_allowed", message))
+            return await _refuse(scope, send, ApiError(403, "origin_not_allowed", message))
         if not _PROBES.fullmatch(scope["path"]) and (error := self._refusal(scope, headers)):
-            return await _refuse(send, error)
+            return await _refuse(scope, send, error)
         await self._app(scope, receive, send)
 
     def _refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
@@ -142,6 +143,7 @@ def _cors_headers(origin: bytes, headers: Headers) -> Pairs:
     return added
 
 
-async def _refuse(send: Send, error: ApiError) -> None:
+async def _refuse(scope: Scope, send: Send, error: ApiError) -> None:
     challenge = {"www-authenticate": "Bearer"} if error.status == 401 else {}
-    await send_json(send, error.status, error.body(), error.headers() | challenge)
+    body = error_body(scope["path"], error)
+    await send_json(send, error.status, body, error.headers() | challenge)

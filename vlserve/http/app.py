@@ -16,13 +16,16 @@ from vlserve.errors import ApiError, invalid
 from vlserve.http import docs
 from vlserve.http.access import Guard
 from vlserve.http.exchange import App, exchange
+from vlserve.protocols import error_body
+from vlserve.protocols.anthropic.requests import COUNT_TOKENS, MESSAGES, MessagesRequest
 from vlserve.protocols.openai import schema
+from vlserve.protocols.responses.requests import INPUT_TOKENS, RESPONSES, ResponsesRequest
 from vlserve.serving.request import Json
 from vlserve.serving.service import Service, internal_error
 
 log = logging.getLogger(__name__)
 
-_WRONG_BASE = ("/v1/v1/", "/chat/", "/completions", "/models", "/files", "/batches")
+_WRONG_BASE = ("/v1/v1/", "/chat/", "/completions", "/responses", "/models", "/files", "/batches")
 _CODES = {404: "not_found", 405: "method_not_allowed", 413: "request_too_large"}
 
 
@@ -36,6 +39,10 @@ def create_app(service: Service, extra_routes: Sequence[ControllerRouterHandler]
             "Count the tokens and image grids of messages, or the tokens of a prompt",
             (schema.ChatRequest, schema.CompletionRequest),
         ),
+        _to_model(service, RESPONSES, "Answer with OpenAI's Responses API", ResponsesRequest),
+        _to_model(service, INPUT_TOKENS, "Count a response's input", ResponsesRequest),
+        _to_model(service, MESSAGES, "Answer with Anthropic's Messages API", MessagesRequest),
+        _to_model(service, COUNT_TOKENS, "Count a message's input", MessagesRequest),
         *_model_routes(service),
         *_operator_routes(service),
         *extra_routes,
@@ -113,7 +120,8 @@ def _error_response(request: Request[Any, Any, Any], cause: Exception) -> Respon
             request_id = request.scope["state"]["request_id"]
             log.error("Request %s met a bug in the server.", request_id, exc_info=cause)
         error = internal_error()
-    return Response(error.body(), status_code=error.status, headers=headers | error.headers())
+    body = error_body(request.scope["path"], error)
+    return Response(body, status_code=error.status, headers=headers | error.headers())
 
 
 def _translate(request: Request[Any, Any, Any], cause: HTTPException) -> ApiError:

@@ -18,6 +18,7 @@ Place = tuple[str | int, ...]
 MEDIA_KEYS = frozenset(
     {"image_url", "image", "images", "video_url", "video", "audio_url", "file_data", "file_url"}
 )
+MEDIA_KEYS |= {"source"}  # in a body of Messages that was refused before its translation
 SECRET_KEYS = frozenset(
     {"api_key", "api-key", "apikey", "authorization", "headers", "extra_headers"}
 )
@@ -146,4 +147,6 @@ class _Splitter:
 
 def holds_media(at: Place) -> bool:
     """A URL in a user's text, a tool call or a schema is part of the prompt, and stays."""
-    return at[0] == "messages" and "tool_calls" not in at and not MEDIA_KEYS.isdisjoint(at)
+    return (
+        at[0] in ("messages", "input") and "tool_calls" not in at and not MEDIA_KEYS.isdisjoint(at)
+    )

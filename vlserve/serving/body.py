@@ -188,14 +188,14 @@ def _with_whole_characters(data: bytes | bytearray) -> bytes | None:
     return mended if count else None
 
 
-def convert(body: dict[str, Any], kind: type[T]) -> T:
-    """Check a body against a schema. Null means absent, and a number may come as a string."""
+def convert(body: dict[str, Any], kind: type[T], at: str = "") -> T:
+    """Check a body, or its part `at`. Null means absent, and a number may come as a string."""
     try:
         present = {name: value for name, value in body.items() if value is not None}
         return msgspec.convert(present, kind, strict=False)
     except msgspec.ValidationError as error:
         cause, _, where = str(error).partition(" - at ")
-        path = where.rpartition("`$")[2].strip("`.").replace("[...]", "")
+        path = (at + where.rpartition("`$")[2]).strip("`.").replace("[...]", "")
         if missing := re.fullmatch(r"Object missing required field `(\w+)`", cause):
             path = f"{path}.{missing[1]}".lstrip(".")
             raise invalid(f"{path} is required.", path, "missing_required_parameter") from None

@@ -131,5 +131,5 @@ class Request(Struct, kw_only=True):
     id: str = ""
     background: bool = False  # a batch line, which yields to live requests
     arrival: float = field(default_factory=time.monotonic)
-    nbytes: int = 0  # of the body as it came
+    nbytes: int = 0  # of the body as it came, and of any stored turns that it continues
     files: dict[str, bytes] = {}  # by URL: the backend adds each image or video as it reads it

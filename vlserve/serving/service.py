@@ -159,7 +159,8 @@ class Service:
                 del data
                 self.check_model(parsed.get("model"))
                 request = await translator.read(parsed, may_stream=write is not None)
-                request.id, request.background, request.nbytes = request_id, background, nbytes
+                request.id, request.background = request_id, background
+                request.nbytes += nbytes
                 if translator.counts:
                     return translator.counted(await self.backend.tokenize(request))
                 await self._generate(account, request, emit)

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from replay.validate.checks import api, caches, images, load, prompts
+from replay.validate.checks import api, caches, images, load, prompts, protocols
 from replay.validate.probe import Probe
 
 Function = Callable[[Probe], Awaitable[str | None]]
@@ -24,7 +24,7 @@ class Check:
 def standard() -> list[Check]:
     return [
         Check(name.replace("_", "-"), inspect.getdoc(function) or "", function)
-        for module in (api, prompts, images, caches, load)
+        for module in (api, prompts, images, protocols, caches, load)
         for name, function in vars(module).items()
         if inspect.iscoroutinefunction(function)
         and function.__module__ == module.__name__

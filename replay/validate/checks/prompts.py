@@ -114,3 +114,8 @@ async def image_and_text_together(probe: Probe) -> None:
     )
     for index, got in enumerate(shared):
         require_alike(got, alone[index], alone[index - 1], "answered otherwise in company")
+
+
+async def half_character(probe: Probe) -> None:
+    """Half of an emoji, which a client that cuts UTF-16 sends with every later turn, is taken."""
+    await probe.chat(user("The label says thanks \ud83d... What is missing?"))
