@@ -43,7 +43,7 @@ def _one_rule(rule: str, param: str) -> Grammar:
 
 async def for_answer(wanted: Format) -> Grammar:
     value, param = wanted.value, wanted.param
-    _check_size(literal(value), param)
+    _check_size(len(literal(value)), param)
     if wanted.kind == "regex":
         return _one_rule(f"/{regex_to_lark(value)}/", param)
     if wanted.kind == "choice":
@@ -83,10 +83,12 @@ def for_tools(
         lines.append(f"call: ({' | '.join(f'f{i}' for i in range(len(functions)))}) {closing}")
         return "\n".join(lines + rules) + "\n"
 
-    _check_size(literal([function.parameters for function in functions]), "tools")
-    rules = []
+    _check_size(len(literal([function.parameters for function in functions])), "tools")
+    rules, size = [], 0
     for i, function in enumerate(functions):
-        rules += form.rules(f"f{i}", function.name, _arguments(function))
+        for rule in form.rules(f"f{i}", function.name, _arguments(function)):
+            rules.append(rule)
+            _check_size(size := size + len(rule), "tools")  # a format may repeat a schema often
     source = write(_tag(form.OPEN, tokenizer), _tag(form.CLOSE, tokenizer))
     return Grammar(source, "tools", spelled_out=write(literal(form.OPEN), literal(form.CLOSE)))
 
@@ -124,8 +126,8 @@ def _tag(text: str, tokenizer: Tokenizer) -> str:
     return literal(text) if token is None else f"<[{token}]>"
 
 
-def _check_size(text: str, param: str) -> None:
-    if len(text) > MAX_GRAMMAR_BYTES:
+def _check_size(size: int, param: str) -> None:
+    if size > MAX_GRAMMAR_BYTES:
         raise invalid(f"{param} is over {MAX_GRAMMAR_BYTES} bytes, the limit.", param)
 
 
@@ -137,7 +139,7 @@ class GrammarChecker:
         self._problems: dict[bytes, str] = {}  # the most recently used comes last
 
     async def check(self, grammar: Grammar) -> None:
-        _check_size(grammar.source, grammar.param)
+        _check_size(len(grammar.source), grammar.param)
         key = hashlib.sha256(grammar.source.encode()).digest()
         if key not in self._problems:
             async with self._slots:

@@ -1,7 +1,7 @@
 """What every form of tool call shares: calls stand between two tags, in a model's text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from vlserve.serving.detokenize import StopStrings
 from vlserve.serving.events import Call
@@ -32,7 +32,7 @@ class ToolFormat(ABC):
 
     @staticmethod
     @abstractmethod
-    def rules(rule: str, name: str, schema: Json) -> list[str]:
+    def rules(rule: str, name: str, schema: Json) -> Iterable[str]:
         """Lines of Lark that define `rule` as what stands between the tags of a call of `name`."""
 
     @abstractmethod
