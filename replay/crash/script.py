@@ -1,7 +1,7 @@
 """Turn a bundle's steps into what a fresh runner must be told.
 
-A recorded step reads cache blocks and image embeddings. Those that no earlier step of the bundle
-made are first rebuilt from the recorded prompts, in steps of their own.
+A recorded step reads cache blocks, recurrent states and image embeddings. Those that no earlier
+step of the bundle made are first rebuilt from the recorded prompts, in steps of their own.
 """
 
 import itertools
@@ -10,9 +10,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct, convert, structs
 
+from replay.crash.states import States
 from vlserve.errors import UsageError
 from vlserve.journal import bundle as stored
-from vlserve.messages import Capacity, Chunk, Encode, Step, Submit
+from vlserve.messages import Capacity, Chunk, Encode, StateSlots, Step, Submit
 from vlserve.types import Prompt, SamplingParams
 
 
@@ -70,11 +71,13 @@ class _Blocks:
                 return first + filled
         return chunk.start
 
-    def write(self, chunk: stored.Chunk) -> Chunk:
+    def write(self, chunk: stored.Chunk, state: StateSlots | None) -> Chunk:
         for index in range(chunk.start // self._size, -(-chunk.reach // self._size)):
             self.filled[chunk.blocks[index]] = min(self._size, chunk.reach - index * self._size)
         blocks = tuple(self._places[b] for b in chunk.blocks) if self.renumbered else chunk.blocks
-        return structs.replace(convert(chunk, Chunk, from_attributes=True), blocks=blocks)
+        return structs.replace(
+            convert(chunk, Chunk, from_attributes=True), blocks=blocks, state=state
+        )
 
 
 class _Writer:
@@ -85,6 +88,8 @@ class _Writer:
         self._blocks = _Blocks(set().union(*tables), capacity)
         self._submits = {seq: _submit(bundle, s) for seq, s in bundle.sequences.items()}
         self._hits = {seq: sequence.cached for seq, sequence in bundle.sequences.items()}
+        hits = {(c.seq, c.cached) for step in bundle.steps for c in step.chunks}
+        self._states = States(capacity.state_slots, self._submits, hits | self._hits.items())
         self._lengths = {seq: _length(submit) for seq, submit in self._submits.items()}
         self._span_tokens = {
             span.digest: span.length for s in self._submits.values() for span in s.prompt.spans
@@ -115,6 +120,7 @@ class _Writer:
 
     def _replay(self, step: stored.Step) -> None:
         self._blocks.reserve(set().union(*(chunk.blocks for chunk in step.chunks)))
+        self._states.reserve(step.chunks)
         for chunk in step.chunks:
             if chunk.start == chunk.cached:
                 self._hits[chunk.seq] = chunk.cached
@@ -137,8 +143,8 @@ class _Writer:
 
     def _rebuild(self, chunk: stored.Chunk) -> None:
         """A stand-in computes what the sequence found in the cache, so that it is still a hit."""
-        gap = self._blocks.first_gap(chunk)
         hit = min(self._hits[chunk.seq], chunk.start)
+        gap = self._states.first_gap(chunk, hit, self._blocks.first_gap(chunk))
         if gap < hit:
             stand_in = next(self._new_seqs)
             self._submits[stand_in] = _prefix(self._submits[chunk.seq], stand_in, hit)
@@ -213,7 +219,7 @@ class _Writer:
             self._stages[work.digest] = work.stop
         for digest in sorted(wanted & self._stages.keys()):
             self._stages.move_to_end(digest)
-        placed = tuple(map(self._blocks.write, chunks))
+        placed = tuple(map(self._blocks.write, chunks, self._states.advance(chunks)))
         step = Step(len(self._launches) + 1, evict, tuple(encodes), placed)
         overlaps = bool(recorded and recorded.overlaps and self._capacity.lookahead)
         self._launches.append(Launch(step, self._recorded, recorded is None, overlaps))

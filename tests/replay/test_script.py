@@ -38,7 +38,7 @@ def random_prompt(rng):
     return Prompt(tuple(tokens), tuple(spans), pixels)
 
 
-async def busy_bundle(rng, folder):
+async def busy_bundle(rng, folder, seed):
     """With cache hits, preemptions, half-made images, cancels, drafts and overlapping steps."""
     capacity = Capacity(
         num_blocks=rng.choice([14, 60]),
@@ -50,7 +50,8 @@ async def busy_bundle(rng, folder):
         encoder_stages=3,
         encoder_budget=rng.choice([8, 100]),
         lookahead=rng.random() < 0.5,
-        draft_rows=12,
+        # One model in three has recurrent layers, and so no drafts.
+        **({"draft_rows": 12} if seed % 3 else {"state_slots": rng.choice([7, 9, 40])}),
     )
     settings = Settings(crash_dump_folder=str(folder))
     live = RecordedEngine(
@@ -110,7 +111,7 @@ def assert_same_tokens(bundle, capacity):
 async def test_any_part_of_a_bundle_draws_the_recorded_tokens(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(flight, "MAX_STEPS", rng.choice([20, 1024]))
-    bundle, capacity = await busy_bundle(rng, tmp_path)
+    bundle, capacity = await busy_bundle(rng, tmp_path, seed)
     assert assert_same_tokens(bundle, capacity) > 0
     for _ in range(6):
         some = rng.sample(sorted(bundle.sequences), rng.randint(1, len(bundle.sequences)))
@@ -120,7 +121,7 @@ async def test_any_part_of_a_bundle_draws_the_recorded_tokens(seed, tmp_path, mo
 
 @pytest.mark.parametrize("seed", range(12))
 async def test_a_smaller_machine_draws_the_same_tokens(seed, tmp_path):
-    bundle, capacity = await busy_bundle(random.Random(seed), tmp_path)
+    bundle, capacity = await busy_bundle(random.Random(seed), tmp_path, seed)
     steps = tuple(
         structs.replace(
             step,
@@ -142,10 +143,10 @@ async def test_a_smaller_machine_draws_the_same_tokens(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 async def test_a_whole_history_is_run_exactly_as_recorded(seed, tmp_path):
-    bundle, capacity = await busy_bundle(random.Random(seed), tmp_path)
+    bundle, capacity = await busy_bundle(random.Random(seed), tmp_path, seed)
     launches = write_script(bundle, capacity).launches
     assert [launch.recorded for launch in launches] == [step.index for step in bundle.steps]
-    assert any(chunk.draft for step in bundle.steps for chunk in step.chunks)
+    assert capacity.state_slots or any(c.draft for step in bundle.steps for c in step.chunks)
     for launch, step in zip(launches, bundle.steps, strict=True):
         assert launch.overlaps == step.overlaps
         for ours, recorded in zip(
@@ -157,7 +158,7 @@ async def test_a_whole_history_is_run_exactly_as_recorded(seed, tmp_path):
 @pytest.mark.parametrize("seed", range(20))
 async def test_a_rewritten_sequence_runs_as_its_new_prompt_and_disturbs_no_other(seed, tmp_path):
     rng = random.Random(seed)
-    bundle, capacity = await busy_bundle(rng, tmp_path / "crashes")
+    bundle, capacity = await busy_bundle(rng, tmp_path / "crashes", seed)
     bundle = edits.last(bundle, rng.choice([3, 40, 999]))
     checked = 0
     for old in bundle.sequences.values():
@@ -178,7 +179,7 @@ async def test_a_rewritten_sequence_runs_as_its_new_prompt_and_disturbs_no_other
     assert checked or len(bundle.steps) < 10
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_5"])
 async def test_a_real_model_draws_the_recorded_tokens_from_rebuilt_caches(family, tmp_path):
     checkpoint = engines.tiny_checkpoint(family)
     flags = {"max_num_batched_tokens": 24, "max_model_len": 256}
