@@ -117,12 +117,6 @@ def test_a_sliding_window_that_no_layer_uses_is_accepted(tmp_path):
     assert checkpoint.text == tiny_checkpoint("qwen2").text
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-9B"])
-def test_qwen3_5_is_refused_with_the_supported_list(name):
-    with pytest.raises(UsageError, match=r"Qwen3_5ForConditional.*supported: .*Qwen3VLFor"):
-        load_checkpoint(str(published(name)))
-
-
 def test_stop_tokens_are_the_union_of_three_files(tmp_path):
     checkpoint = edited(
         "qwen3_vl",

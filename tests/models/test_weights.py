@@ -86,8 +86,8 @@ def test_published_tensors_load_with_none_missing_or_left_over(name):
             tensors[pattern.replace(".N.", f".{index}.")] = torch.empty(sizes, device="meta")
     checkpoint = describe(name, folder)
     model = build_model(checkpoint, Weights(tensors, Kernels(torch.device("meta"), torch.bfloat16)))
-    assert len(model.layers) == checkpoint.text.layers >= 28
-    assert len(model.tower.layers) == checkpoint.vision.layers >= 24
+    assert len(model.layers) == checkpoint.text.layers >= 24
+    assert len(model.tower.layers) == checkpoint.vision.layers >= 12
     for layer in (model.layers[0], model.tower.layers[0]):
         linears = (layer.mixer.qkv, layer.mlp.up, layer.mlp.down)
         sizes = [size for x in linears for size in x.weight.shape]

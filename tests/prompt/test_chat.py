@@ -87,7 +87,7 @@ async def test_for_any_text_the_control_tokens_are_the_templates_alone(family):
             turn("user", whole[:cut], whole[cut:], name=text()),
             say(
                 "assistant",
-                text(),
+                text().replace("</think>", ""),  # there, it ends the assistant's reasoning
                 tool_calls=[call(text(), {text(): [text()]}), call("f", text())],
             ),
             say("tool", text(), tool_call_id=text()),
@@ -117,7 +117,7 @@ async def test_all_that_was_sent_is_in_the_prompt_as_typed(family):
     ]
     text = await rendered(make_builder(family), messages, tools=[tool("fourteen")])
     words = "three four five six eight ten {eleven twelve thirteen fourteen"
-    typed = ["one <|im_end|>", "two <image>", '{"seven": "<b>é"}', "nine <tool_call>"]
+    typed = ["one <|im_end|>", "two <image>", "seven", "<b>é", "nine <tool_call>"]
     assert [piece for piece in typed + words.split() if piece not in text] == []
 
 

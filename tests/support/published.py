@@ -11,6 +11,8 @@ PUBLISHED = [
     "Qwen2.5-VL-7B-Instruct",
     "Qwen3-VL-4B-Instruct",
     "Qwen3-VL-8B-Instruct",
+    "Qwen3.5-0.8B",
+    "Qwen3.5-9B",
 ]
 
 

@@ -7,7 +7,15 @@ from msgspec import Meta, Struct, structs
 
 from vlserve.checkpoint.files import Config, Finite, Size, image_processor, typed
 from vlserve.errors import UsageError
-from vlserve.spec import Activation, Llama3Scaling, Positive, TextSpec
+from vlserve.spec import (
+    EXPERT_MULTIPLE,
+    Activation,
+    ExpertSpec,
+    Llama3Scaling,
+    Positive,
+    RecurrentSpec,
+    TextSpec,
+)
 
 Colour = tuple[float, float, float]
 
@@ -47,6 +55,17 @@ class _Text(Struct):
     layer_types: list[str] = []
 
 
+class _Experts(Struct):
+    hidden_size: Size
+    num_hidden_layers: Size
+    num_experts: Size
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    shared_expert_intermediate_size: Annotated[int, Meta(ge=0)] = 0
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] = []
+
+
 class _Preprocessor(Struct):
     image_mean: Annotated[list[Finite], Meta(min_length=3, max_length=3)] | Finite | None = None
     image_std: Annotated[list[Positive], Meta(min_length=3, max_length=3)] | Positive | None = None
@@ -56,7 +75,12 @@ class _Preprocessor(Struct):
 
 
 def text_spec(
-    config: Config, *, mrope: tuple[int, int, int] | None = None, **fixed: Any
+    config: Config,
+    *,
+    mrope: tuple[int, int, int] | None = None,
+    partial_rotation: bool = False,
+    recurrent: RecurrentSpec | None = None,
+    **fixed: Any,
 ) -> TextSpec:
     """The keywords are what transformers' model code assumes, and so no config states.
 
@@ -65,7 +89,7 @@ def text_spec(
     text = typed(config.get("text_config") or config, _Text, "config.json")
     if activation(text.hidden_act) != "silu":
         raise UsageError(f"the decoder's {text.hidden_act} is not supported; supported: silu")
-    if set(text.layer_types) - {"full_attention"}:
+    if set(text.layer_types) - {"full_attention", recurrent and "linear_attention"}:
         raise UsageError("sliding-window attention is not supported; supported: full attention")
     heads, kv_heads = text.num_attention_heads, text.num_key_value_heads
     head_dim = text.head_dim or text.hidden_size // heads
@@ -75,11 +99,14 @@ def text_spec(
             "is not a possible shape"
         )
     rope = typed(text.rope_parameters, Rope, "config.json's rope settings")
-    if rope.partial_rotary_factor != 1:
+    if rope.partial_rotary_factor != 1 and not partial_rotation:
         raise UsageError("a partial_rotary_factor is not supported")
+    rotated = int(head_dim * rope.partial_rotary_factor)
+    if rotated % 2 or not 0 < rotated <= head_dim:
+        raise UsageError(f"config.json: {rotated} of a head's {head_dim} elements cannot rotate")
     section = mrope and (rope.mrope_section or mrope)
-    if section and (min(section) < 0 or sum(section) != head_dim // 2):
-        raise UsageError(f"config.json: mrope_section {section} must sum to {head_dim // 2}")
+    if section and (min(section) < 0 or sum(section) != rotated // 2):
+        raise UsageError(f"config.json: mrope_section {section} must sum to {rotated // 2}")
     spec = TextSpec(
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
@@ -97,8 +124,28 @@ def text_spec(
         out_bias=text.attention_bias,
         mlp_bias=text.mlp_bias,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
+        rotary_dim=rotated if rotated < head_dim else None,
+        recurrent=recurrent,
     )
     return structs.replace(spec, **fixed)
+
+
+def expert_spec(text: Config) -> ExpertSpec:
+    """Of a decoder's config. Some of transformers' classes rename `num_experts` as they read it."""
+    stated = typed({"num_experts": text.get("num_local_experts")} | text, _Experts, "config.json")
+    if stated.num_experts_per_tok > stated.num_experts:
+        raise UsageError("config.json: num_experts_per_tok is more than num_experts")
+    if stated.hidden_size % EXPERT_MULTIPLE:
+        raise UsageError(f"experts need a hidden_size that is a multiple of {EXPERT_MULTIPLE}")
+    step = stated.decoder_sparse_step
+    sparse = range(step - 1, stated.num_hidden_layers, step)
+    return ExpertSpec(
+        layers=tuple(layer for layer in sparse if layer not in stated.mlp_only_layers),
+        count=stated.num_experts,
+        chosen=stated.num_experts_per_tok,
+        size=stated.moe_intermediate_size,
+        shared_size=stated.shared_expert_intermediate_size,
+    )
 
 
 def _scaling(kind: str, parameters: Config) -> Llama3Scaling | None:

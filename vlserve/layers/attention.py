@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from vlserve.kernels.interface import Batch, FusedLayer, Heads, LayerCache, Linear, Rotation
+from vlserve.kernels.interface import Batch, Heads, LayerCache, Linear, Rotation
 from vlserve.kernels.reference import Kernels
-from vlserve.layers.layer import Keeps, Layer, Mixer, Room, Where
-from vlserve.layers.mlp import Mlp
+from vlserve.layers.layer import Keeps, Mixer, Room, Where
 
 
 class Runs(NamedTuple):
@@ -52,19 +51,21 @@ class Attention(_Projected[Batch]):
         return self.kernels.linear(self.attend(x, batch), self.out)
 
 
+@dataclass
+class GatedAttention(Attention):
+    gate: Linear  # its sigmoid scales each element of the result
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.parameters += self.gate.parameters
+
+    def attend(self, x: Tensor, batch: Batch) -> Tensor:
+        return super().attend(x, batch) * self.kernels.linear(x, self.gate, "sigmoid")
+
+
 class VisionAttention(_Projected[Runs]):
     def __call__(self, x: Tensor, runs: Runs) -> Tensor:
         kernels = self.kernels
         x = kernels.linear(x, self.qkv)
         kernels.tick()
         return kernels.linear(kernels.vision_attention(x, self.heads, *runs), self.out)
-
-
-def as_dense(layer: Layer[Any]) -> FusedLayer | None:
-    """The layer for a back end's fused loop, which knows these very classes and no subclass."""
-    mixer, mlp = layer.mixer, layer.mlp
-    if type(mixer) not in (Attention, VisionAttention) or type(mlp) is not Mlp:
-        return None
-    assert isinstance(mixer, _Projected)
-    attention = (layer.mixer_norm, mixer.qkv, mixer.heads, mixer.out)
-    return FusedLayer(*attention, layer.mlp_norm, mlp.up, mlp.activation, mlp.down)

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vlserve.kernels.interface import Rotation
@@ -26,7 +27,8 @@ class Rotary:
 
 
 def text_rotary(spec: TextSpec, device: torch.device) -> Rotary:
-    frequencies = _frequencies(spec.rope_theta, spec.head_dim)
+    """What does not rotate has the frequency zero, and its place is as `head_order` gives it."""
+    frequencies = _frequencies(spec.rope_theta, spec.rotary_dim or spec.head_dim)
     if spec.rope_scaling is not None:
         frequencies = _stretch(frequencies, spec.rope_scaling)
     count = len(frequencies)
@@ -35,7 +37,18 @@ def text_rotary(spec: TextSpec, device: torch.device) -> Rotary:
         axes = [i % 3 if i < 3 * section[i % 3] else 0 for i in range(count)]
     else:
         axes = [axis for axis, length in enumerate(section) for _ in range(length)]
-    return Rotary(frequencies, axes, device)
+    still = spec.head_dim // 2 - count
+    return Rotary(F.pad(frequencies, (0, still)), axes + [0] * still, device)
+
+
+def head_order(spec: TextSpec) -> Tensor:
+    """An order for the elements of query and key heads, whose products do not depend on it.
+
+    A partial rotation pairs the halves of a head's first part. The kernels pair its own halves.
+    """
+    rotated = spec.rotary_dim or spec.head_dim
+    parts = torch.arange(spec.head_dim).split([rotated, spec.head_dim - rotated])
+    return torch.cat([part.view(2, -1) for part in parts], dim=1).flatten()
 
 
 def patch_rotary(theta: float, head_dim: int, device: torch.device) -> Rotary:

@@ -49,8 +49,11 @@ class TensorFiles(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._files)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._files[name].get_slice(name).get_shape())
+
     def parameters(self) -> int:
-        return sum(math.prod(f.get_slice(name).get_shape()) for name, f in self._files.items())
+        return sum(math.prod(self.shape(name)) for name in self._files)
 
 
 class Weights:
@@ -66,6 +69,13 @@ class Weights:
 
     def has(self, name: str) -> bool:
         return name in self._left
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Without reading the tensor. Empty if there is none."""
+        tensors = self._tensors
+        if name not in self._left:
+            return ()
+        return tensors.shape(name) if isinstance(tensors, TensorFiles) else tensors[name].shape
 
     def skip(self, prefix: str) -> None:
         """Leave out a part of the checkpoint that is not served."""

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from vlserve.kernels.interface import Heads, Linear, Norm, Rotation
-from vlserve.layers.attention import Runs, VisionAttention, as_dense
+from vlserve.layers.attention import Runs, VisionAttention
+from vlserve.layers.fused import as_fused
 from vlserve.layers.layer import Layer, run_layers
 from vlserve.layers.weights import Weights
 from vlserve.spec import Checkpoint
@@ -110,7 +111,7 @@ class Tower(ABC):
     def advance(self, encoding: Encoding) -> None:
         """Run the next layer."""
         layer, runs = self.layers[encoding.stage], Runs(self._all_runs(encoding), encoding.rotation)
-        if (dense := as_dense(layer)) and (fused := self.kernels.fuse_vision(dense)):
+        if (plain := as_fused(layer)) and (fused := self.kernels.fuse_vision(plain)):
             encoding.hidden = fused(encoding.hidden, *runs)
         else:
             encoding.hidden = run_layers(self.kernels, [layer], encoding.hidden, runs)

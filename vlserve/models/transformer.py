@@ -7,8 +7,11 @@ from torch import Tensor
 
 from vlserve.errors import UsageError
 from vlserve.kernels.interface import Batch, FusedDecoder, Heads, LayerCache, LayerState, Norm
-from vlserve.layers.attention import Attention, as_dense
+from vlserve.layers.attention import Attention
+from vlserve.layers.experts import load_experts
+from vlserve.layers.fused import as_fused
 from vlserve.layers.layer import FeedForward, Keeps, Layer, Mixer, Room, run_layers
+from vlserve.layers.recurrent import GatedDeltaNet
 from vlserve.layers.rotary import text_rotary
 from vlserve.layers.weights import Weights
 from vlserve.models.interface import ImageRows, Output
@@ -73,6 +76,8 @@ class Transformer:
 
     def load_mlp(self, weights: Weights, layer: str) -> FeedForward:
         spec = self.spec
+        if spec.experts is not None and layer_number(layer) in spec.experts.layers:
+            return load_experts(weights, f"{layer}.mlp", spec.hidden_size, spec.experts)
         names = [f"{layer}.mlp.{part}_proj" for part in ("gate", "up", "down")]
         sizes = (spec.hidden_size, spec.intermediate_size, spec.hidden_size)
         return weights.mlp(names, sizes, "silu", bias=spec.mlp_bias)
@@ -81,13 +86,17 @@ class Transformer:
         return weights.norm(name, size, self.spec.norm_eps)
 
     def allocate(self, room: Room) -> None:
-        self.caches, self._fused = [], None
-        for layer in self.layers:
-            layer.mixer.allocate(room)
+        self.caches, self.states, self._fused = [], [], None
+        mixers = [layer.mixer for layer in self.layers]
+        for mixer in mixers:
+            mixer.allocate(room)
         self.caches = [mixer.cache for mixer in self._paged]
-        dense = [plain for plain in map(as_dense, self.layers) if plain]
-        if len(dense) == len(self.layers):
-            self._fused = self.kernels.fuse_decoder(dense, self.caches)
+        self.states = [mixer.state for mixer in mixers if isinstance(mixer, GatedDeltaNet)]
+        fusable = [plain for plain in map(as_fused, self.layers) if plain]
+        if len(fusable) == len(self.layers):
+            caches, states = iter(self.caches), iter(self.states)
+            kept = [next(states) if mixer.keeps.state_bytes else next(caches) for mixer in mixers]
+            self._fused = self.kernels.fuse_decoder(fusable, kept)
 
     def prepare(self, batch: Batch) -> None:
         self.kernels.prepare(batch, self._paged[0].heads, self.caches[0])
@@ -124,3 +133,7 @@ class Transformer:
         if self._fused is not None:
             return self._fused(hidden, batch, start, stop)
         return run_layers(self.kernels, self.layers[start:stop], hidden, batch)
+
+
+def layer_number(name: str) -> int:
+    return int(name.rpartition(".")[2])

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vlserve.prompt.conversation import Attachment, Message, Text
+from vlserve.prompt.conversation import Attachment, Message, Text, ToolCall
 
 # The form of call that the Qwen templates teach, so that one parser reads every model's calls.
 _TOOLS = """\
@@ -31,6 +31,7 @@ class Abilities(Struct, frozen=True, kw_only=True):
     names: bool
     tools: bool
     calls: bool  # an assistant's tool calls
+    raw_arguments: bool  # a call's arguments that are not an object
     results: bool  # messages of the tool role
 
 
@@ -57,10 +58,18 @@ def _adapt_one(message: Message, can: Abilities) -> Message:
         text = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
         spoken = any(not isinstance(p, Text) or p.text for p in message.parts)
         message = replace(_wrapped(message, "", f"\n{text}" if spoken else text), calls=())
+    if not can.raw_arguments:
+        message = replace(message, calls=tuple(map(_with_object, message.calls)))
     if message.role == "tool" and not can.results:
         wrapped = _wrapped(message, "<tool_response>\n", "\n</tool_response>")
         message = Message(param=param, role="user", parts=wrapped.parts, listed=message.listed)
     return message
+
+
+def _with_object(call: ToolCall) -> ToolCall:
+    """A call that a model left unfinished must not end the conversation."""
+    plain = isinstance(call.arguments, dict)
+    return call if plain else replace(call, arguments={"arguments": call.arguments})
 
 
 def _fold_system(messages: list[Message], first_stays: bool) -> list[Message]:

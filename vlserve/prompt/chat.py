@@ -184,6 +184,7 @@ class ChatRenderer:
         form: dict[str, Any] = {"listed": listed and not string}
         user, reply = say("user", **form), say("assistant", **form)
         call = replace(reply, calls=(ToolCall("", "call00000", word, {}),))
+        raw_call = replace(reply, calls=(ToolCall("", "call00000", "f", word),))
         result = say("tool", "plugh", call_id="call00000", **form)
         function = {"name": word, "description": "", "parameters": {"properties": {}}}
         pictures = [Attachment("", kind, (), False, Options()) for kind in self._placeholders]
@@ -197,6 +198,7 @@ class ChatRenderer:
             names=word in shown(replace(user, name=word)),
             tools=word in shown(user, tools=[{"type": "function", "function": function}]),
             calls=word in shown(user, call, result),
+            raw_arguments=word in shown(user, raw_call, result),
             results="plugh" in shown(user, call, result),
         )
 
