@@ -91,6 +91,21 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     position_embeddings: int | None = None
 
 
+class Scheme(Struct, frozen=True, kw_only=True):
+    """A quantised matrix's codes, and the block that shares a scale (0: a whole side)."""
+
+    kind: Literal["int", "float"]
+    bits: int
+    outputs: int = 1
+    inputs: int = 0
+
+
+class Quantization(Struct, frozen=True, kw_only=True):
+    method: Literal["fp8", "compressed-tensors", "awq", "gptq"]
+    schemes: tuple[Scheme, ...]  # each quantised module has one of these
+    zeros_less_one: bool = False  # as GPTQ's first layout stores them
+
+
 class Checkpoint(Struct, frozen=True, kw_only=True):
     """A model on the local disk."""
 

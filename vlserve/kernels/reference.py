@@ -25,6 +25,7 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
+from vlserve.kernels.quantized import Quantized
 from vlserve.spec import Activation, RecurrentSpec
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -95,6 +96,16 @@ class Kernels:
         rows, inputs = weight.shape
         bias = None if bias is None else self.place(bias)
         return Linear(self.place(weight), bias, inputs, rows // 2 if gated else rows, gated)
+
+    def pack_quantized(
+        self, weight: Quantized, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Linear:
+        """A back end with products for the format keeps it small. This one dequantises it."""
+        floats = weight.codes.new_empty(weight.codes.shape, dtype=self.dtype)
+        row = 0
+        for part in weight.slabs():
+            floats[row : (row := row + len(part.codes))] = part.dequantize()
+        return self.pack(floats, bias, gated=gated)
 
     def linear(self, x: Tensor, linear: Linear, activation: Activation | None = None) -> Tensor:
         """A gated weight gives activation(gate) * up."""

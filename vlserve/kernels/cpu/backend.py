@@ -27,8 +27,9 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
+from vlserve.kernels.quantized import Quantized, quantize
 from vlserve.kernels.reference import Kernels
-from vlserve.spec import Activation, RecurrentSpec
+from vlserve.spec import Activation, RecurrentSpec, Scheme
 
 # For each `--dtype` or `--quantization`: its products, and the name that they go by.
 FORMATS = {
@@ -45,6 +46,8 @@ WEIGHT_BYTES = {
     c.Format.INT16: 1.5,
     c.Format.INT8: 1,
 }
+CODE_BYTES = {"int4": 0.57, "int8": 1.07, "fp8": 1.07}  # with the scales of groups of 64
+BYTES = Scheme(kind="int", bits=8, inputs=64)
 NARROW_CACHES = {"avx512": torch.bfloat16, "avx2": torch.float16}
 # Below this many multiply-adds, waking a second thread costs more than it saves.
 SMALL_WORK = 200_000
@@ -60,6 +63,7 @@ class CpuKernels(Kernels):
         self._library = c.load(instruction_set)
         self._format, self._format_name = FORMATS[precision]
         self._narrow = self._format != c.Format.FLOAT32
+        self._keeps_codes = precision != "float32"
         self._cache_dtype = NARROW_CACHES[instruction_set] if self._narrow else torch.float32
         self._arena = memory.Arena()
         self._native_tick = c.Tick(self._tick)
@@ -70,6 +74,8 @@ class CpuKernels(Kernels):
         return super().describe() | own
 
     def weight_bytes(self, stored: str) -> float:
+        if self._keeps_codes and stored in CODE_BYTES:
+            return CODE_BYTES[stored]
         return WEIGHT_BYTES[_storage(self._format, stored == "bfloat16")]
 
     def pack(
@@ -80,21 +86,55 @@ class CpuKernels(Kernels):
         gated: bool = False,
         exact: bool = False,
     ) -> Linear:
-        rows, inputs = weight.shape
+        products = c.Format.FLOAT32 if exact else self._format
+        bfloat16 = weight.dtype == torch.bfloat16 or products == c.Format.BFLOAT16
+        weight = weight.bfloat16().contiguous() if bfloat16 else self.place(weight)
+        source = c.Source(weight.data_ptr(), bfloat16)
+        return self._pack(source, weight.shape, bias, gated, _storage(products, bfloat16))
+
+    def pack_quantized(
+        self, weight: Quantized, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Linear:
+        if not self._keeps_codes:
+            return super().pack_quantized(weight, bias, gated=gated)
+        group = math.gcd(weight.group, c.MOST_GROUP)
+        if weight.codes.is_floating_point() or group < c.LEAST_GROUP:
+            # No instruction reads these. Bytes in short groups add little to their own error.
+            weight = Quantized.join([quantize(part.dequantize(), BYTES) for part in weight.slabs()])
+        else:
+            weight = weight.regroup(group)
+        codes, scales, zeros = (x.contiguous() for x in (weight.codes, weight.scales, weight.zeros))
+        groups = (len(codes), -(-codes.shape[1] // weight.group))
+        source = c.Source(
+            address(codes, *codes.shape, dtype=torch.int8),
+            scales=address(scales, *groups),
+            zeros=address(zeros, *groups, dtype=torch.int8),
+        )
+        storage = c.Format.CODES_4 if weight.bits == 4 else c.Format.CODES_8
+        return self._pack(source, codes.shape, bias, gated, storage, weight.group)
+
+    def _pack(
+        self,
+        source: c.Source,
+        shape: Sequence[int],
+        bias: Tensor | None,
+        gated: bool,
+        storage: c.Format,
+        group: int = 0,
+    ) -> Linear:
+        rows, inputs = shape
         require(rows > 0 and inputs > 0, "a weight is empty")
         require(inputs <= c.MOST_INPUTS, f"a weight with {inputs} inputs is over {c.MOST_INPUTS}")
         require(not (gated and rows % 2), "a gated weight has an odd number of rows")
         outputs = rows // 2 if gated else rows
-        products = c.Format.FLOAT32 if exact else self._format
-        bfloat16 = weight.dtype == torch.bfloat16 or products == c.Format.BFLOAT16
-        weight = weight.bfloat16().contiguous() if bfloat16 else self.place(weight)
-        bias = None if bias is None else self.place(bias)
-        native = c.Linear(None, inputs, outputs, gated, _storage(products, bfloat16))
+        if bias is not None:
+            bias = self.place(bias)
+            source.bias = address(bias, rows)
+        native = c.Linear(None, inputs, outputs, gated, storage, group)
         assert self._library is not None
         packed = Packed(self._arena.take(self._library.vl_packed_bytes(native)), native)
         native.data = packed.memory.data_ptr()
-        biases = None if bias is None else address(bias, rows)
-        self._call("vl_pack", rows * inputs, weight.data_ptr(), bfloat16, biases, native)
+        self._call("vl_pack", rows * inputs, source, native)
         return Linear(packed, bias, inputs, outputs, gated)
 
     def linear(self, x: Tensor, linear: Linear, activation: Activation | None = None) -> Tensor:

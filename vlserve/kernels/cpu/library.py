@@ -12,10 +12,11 @@ import torch  # noqa: F401
 
 log = logging.getLogger(__name__)
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 INSTRUCTION_SETS = ("avx512", "avx2")
 FOLDER = Path(__file__).parent / "native"
 LARGEST_HEAD = 256
+LEAST_GROUP, MOST_GROUP = 32, 128  # of codes that share a scale
 MOST_TAPS = 8
 STATE_MULTIPLE = 32
 # Rounding lengthens a row. Past this many inputs, an integer sum could leave its 32 bits.
@@ -37,6 +38,8 @@ class Format(IntEnum):
     BFLOAT16 = 2
     INT16 = 3
     INT8 = 4
+    CODES_4 = 5
+    CODES_8 = 6
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -48,7 +51,11 @@ class Context(Structure):
 
 
 class Linear(Structure):
-    _fields_ = [("data", c_void_p), *_fields(c_int, "inputs outputs gated format")]
+    _fields_ = [("data", c_void_p), *_fields(c_int, "inputs outputs gated format group")]
+
+
+class Source(Structure):
+    _fields_ = [("weight", c_void_p), ("bfloat16", c_int), *_fields(c_void_p, "bias scales zeros")]
 
 
 class Norm(Structure):
@@ -103,7 +110,7 @@ class Batch(Structure):
 
 # What follows the context in each function that returns a Status. Structures go by reference.
 SIGNATURES: dict[str, list[type]] = {
-    "vl_pack": [c_void_p, c_int, c_void_p, Linear],
+    "vl_pack": [Source, Linear],
     "vl_linear": [c_void_p, c_int, Linear, c_int, c_void_p],
     "vl_norm": [c_void_p, c_int, c_int, Norm, c_void_p],
     "vl_rotate_and_cache": [c_void_p, Heads, Cache, Batch, c_void_p],

@@ -2,10 +2,10 @@
 #pragma once
 #include <cstdint>
 
-constexpr int ABI_VERSION = 2;
+constexpr int ABI_VERSION = 3;
 
 enum Status { OK, NO_MEMORY, BAD_BATCH };
-enum Format { FLOAT32, FLOAT32_FROM_BFLOAT16, BFLOAT16, INT16, INT8 };
+enum Format { FLOAT32, FLOAT32_FROM_BFLOAT16, BFLOAT16, INT16, INT8, CODES_4, CODES_8 };
 enum Activation { NONE, SILU, GELU, GELU_TANH, QUICK_GELU, SIGMOID };
 
 struct Context {
@@ -17,6 +17,17 @@ struct Context {
 struct Linear {
     char* data;  // see Packed
     int32_t inputs, outputs, gated, format;
+    int32_t group;  // of codes: the inputs that share a scale, 32, 64 or 128
+};
+
+// A checkpoint's matrix, [outputs, inputs]. If gated, the gates' rows come first.
+struct Source {
+    const void* weight;  // float32, bfloat16, or a code in each signed byte
+    int32_t bfloat16;
+    const float* bias;
+    // Of codes, [outputs, groups]. A weight is (code - zero) * scale.
+    const float* scales;
+    const int8_t* zeros;
 };
 
 struct Norm {

@@ -37,6 +37,11 @@ inline Words to_int16(Words a, Words b) {
     return Words(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a), __m256i(b)), 0xd8));
 }
 
+// a * b / 2^15, rounded.
+inline Shorts times_fraction(Shorts a, Shorts b) {
+    return Shorts(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
 // The products are assembly because compilers otherwise reorder them and run out of registers.
 inline void dot_float32(Words& sum, Words w, Words x) {
     asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));

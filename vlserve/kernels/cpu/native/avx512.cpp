@@ -34,6 +34,11 @@ inline Words to_int16(Words a, Words b) {
     return Words(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed));
 }
 
+// a * b / 2^15, rounded.
+inline Shorts times_fraction(Shorts a, Shorts b) {
+    return Shorts(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
+
 // The products are assembly because compilers otherwise copy the sums between registers.
 inline void dot_float32(Words& sum, Words w, Words x) {
     asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));

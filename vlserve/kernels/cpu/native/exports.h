@@ -21,10 +21,8 @@ EXPORT __attribute__((target("arch=x86-64"))) int vl_supported() { return CPU_IS
 
 EXPORT int64_t vl_packed_bytes(const Linear& linear) { return Packed(linear).bytes(); }
 
-EXPORT int vl_pack(const Context& context, const void* weight, int bfloat16, const float* bias,
-                   const Linear& linear) {
-    return guarded(
-        [&](Scratch& scratch) { pack(context, scratch, {weight, bfloat16 != 0, bias}, linear); });
+EXPORT int vl_pack(const Context& context, const Source& source, const Linear& linear) {
+    return guarded([&](Scratch& scratch) { pack(context, scratch, source, linear); });
 }
 
 EXPORT int vl_linear(const Context& context, const float* x, int rows, const Linear& linear,

@@ -55,6 +55,25 @@ struct TwelveBits {
     }
 };
 
+// A quantised checkpoint's own codes, each at the top of an int16. A `Reader` scales them.
+template <int BITS>
+struct Codes {
+    static constexpr int VECTORS = BITS / 4, SHARING = 16 / BITS;
+    static Words get(const Words* p, int i) {
+        Halves top = Halves(p[i / SHARING]) << (i % SHARING * BITS);
+        return Words(i % SHARING == SHARING - 1 ? top : top & uint16_t(0xffff << (16 - BITS)));
+    }
+    static void put(Words* p, const Words* w) {
+        std::fill_n(p, VECTORS, Words{});
+        for (int i = 0; i < 4; i++) p[i / SHARING] |= Words(Halves(w[i]) >> (i % SHARING * BITS));
+    }
+};
+
+template <class Storage>
+constexpr int CODE_BITS = 0;
+template <int BITS>
+constexpr int CODE_BITS<Codes<BITS>> = BITS;
+
 template <class MathType, class StorageType, int BITS = 0>
 struct Weights {
     using Math = MathType;

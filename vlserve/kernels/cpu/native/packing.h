@@ -12,68 +12,168 @@ inline auto with_weights(int format, F f) {
         case FLOAT32_FROM_BFLOAT16: return f(Weights<Float32, UpperHalves>());
         case BFLOAT16: return f(Bfloat16Weights());
         case INT16: return f(Weights<Int16, TwelveBits, 12>());
+        case CODES_4: return f(Weights<Int16, Codes<4>, 15>());
+        case CODES_8: return f(Weights<Int16, Codes<8>, 15>());
         default: return f(Int8Weights());
     }
 }
 
 // A panel is its scales, its biases, and then its weights step by step along the inputs.
 // A gated panel has a vector of gates and the matching vector of values.
+// Each group of codes is led by two vectors of factors: see Reader.
 struct Packed {
     static constexpr int HEADER = 4;  // vectors
 
     int words;  // in one row
+    int group_words;
     int panels;
     int64_t panel_vectors;
     Words* data;
 
-    explicit Packed(const Linear& linear) : data(reinterpret_cast<Words*>(linear.data)) {
+    explicit Packed(const Linear& linear)
+        : group_words(linear.group / 2), data(reinterpret_cast<Words*>(linear.data)) {
         panels = pieces(linear.outputs, linear.gated ? LANES : PANEL);
         with_weights(linear.format, [&](auto w) {
             words = round_up(linear.inputs, ROW_MULTIPLE) / decltype(w)::Math::PER_WORD;
-            panel_vectors = HEADER + words / 2 * decltype(w)::Storage::VECTORS;
+            panel_vectors = HEADER + vectors<typename decltype(w)::Storage>(words);
         });
+    }
+
+    // Those that hold this many steps, from the start of a group.
+    template <class Storage>
+    int64_t vectors(int steps) const {
+        int64_t factors = CODE_BITS<Storage> ? 2 * pieces(steps, group_words) : 0;
+        return steps / 2 * Storage::VECTORS + factors;
     }
 
     Words* panel(int64_t index) const { return data + index * panel_vectors; }
     int64_t bytes() const { return panels * panel_vectors * sizeof(Words); }
 };
 
-// A checkpoint's matrix, [outputs, inputs]. If gated, the gates' rows come first.
-struct Source {
-    const void* weight;
-    bool bfloat16;
-    const float* bias;
+// Walks a panel's weights two steps at a time, from the start of a group.
+//
+// Codes become int16 as they are read, so their products are those of the default format. A factor
+// is a word with the group's scale as a fraction in its low half, and its scaled zero in the other.
+template <class Storage>
+class Reader {
+public:
+    const Words* at;
 
-    void read(int64_t row, int n, float* out) const {
-        if (!bfloat16)
-            return void(std::copy_n(static_cast<const float*>(weight) + row * n, n, out));
-        const uint16_t* halves = static_cast<const uint16_t*>(weight) + row * n;
-#pragma omp simd
-        for (int i = 0; i < n; i++) reinterpret_cast<uint32_t*>(out)[i] = uint32_t(halves[i]) << 16;
+    Reader(const Words* at, int group_words) : at(at), group_lines(group_words / LINE) {}
+
+    __attribute__((always_inline)) void start_line() {
+        if constexpr (CODE_BITS<Storage> != 0) {
+            if (lines_left--) return;
+            lines_left = group_lines - 1;
+            UNROLLED for (int c = 0; c < 2; c++, at++) {
+                fractions[c] = Shorts((*at & 0xffff) | *at << 16);
+                zeros[c] = Shorts((*at >> 16 & 0xffff) | (*at & ~0xffff));
+            }
+        }
     }
+
+    __attribute__((always_inline)) Words get(int i) const {
+        Words stored = Storage::get(at, i);
+        if constexpr (CODE_BITS<Storage> == 0) return stored;
+        else return Words(times_fraction(Shorts(stored), fractions[i % 2]) - zeros[i % 2]);
+    }
+
+    void advance() { at += Storage::VECTORS; }
+
+private:
+    int group_lines, lines_left = 0;
+    Shorts fractions[2] = {}, zeros[2] = {};
 };
+
+inline void read_floats(const Source& source, int64_t from, int n, float* out) {
+    if (!source.bfloat16)
+        return void(std::copy_n(static_cast<const float*>(source.weight) + from * n, n, out));
+    const uint16_t* halves = static_cast<const uint16_t*>(source.weight) + from * n;
+#pragma omp simd
+    for (int i = 0; i < n; i++) reinterpret_cast<uint32_t*>(out)[i] = uint32_t(halves[i]) << 16;
+}
+
+// Each of these two writes row `from` into lines, as column `c`, and returns its step. A negative
+// `from` is a row of zeros. `row` is scratch.
+
+template <class W>
+float pack_floats(const Source& source, const Linear& linear, int64_t from, int c, float* row,
+                  int32_t* lines) {
+    using Math = typename W::Math;
+    if (from >= 0) read_floats(source, from, linear.inputs, row);
+    else std::fill_n(row, linear.inputs, 0.f);
+    int padded = prepare_row<W>(row, linear.inputs);
+    float step = Math::PEAK ? step_size(row, padded, W::PEAK, Math::WEIGHT_LENGTH) : 1;
+    if constexpr (Math::GROUPED) step = fit_weight_groups(row, padded, step);
+    encode_row<Math>(row, padded, step, lines + c * LINE, PANEL * LINE);
+    return W::MIXED ? step / mix_length(padded) : step;
+}
+
+// It also writes the column's factors, where the panel's `weights` have room for them.
+template <class W>
+float pack_codes(const Source& source, const Linear& linear, int64_t from, int c, float* row,
+                 int32_t* lines, Words* weights) {
+    using Storage = typename W::Storage;
+    constexpr int SHIFT = 16 - CODE_BITS<Storage>, WHOLE = 1 << (15 - SHIFT);  // a fraction of one
+    Packed packed(linear);
+    int n = from < 0 ? 0 : linear.inputs, padded = 2 * packed.words, size = linear.group;
+    int64_t first = std::max<int64_t>(from, 0), groups = pieces(linear.inputs, size);
+    const int8_t* codes = static_cast<const int8_t*>(source.weight) + first * linear.inputs;
+    const int8_t* zeros = source.zeros + first * groups;
+    const float* scales = source.scales + first * groups;
+    auto is_used = [&](int g) {  // a group of zeros may have any scale
+        auto differs = [&](int8_t code) { return code != zeros[g]; };
+        return std::any_of(codes + std::min(n, g * size), codes + std::min(n, g * size + size),
+                           differs);
+    };
+    float largest = 0;
+    for (int g = 0; g * size < n; g++) {
+        int end = std::min(n, g * size + size), zero = zeros[g];
+        float scale = scales[g];
+#pragma omp simd
+        for (int i = g * size; i < end; i++) row[i] = (codes[i] - zero) * scale;
+        if (is_used(g)) largest = std::max(largest, std::abs(scale));
+    }
+    std::fill(row + n, row + padded, 0.f);
+    float step = step_size(row, padded, W::PEAK, W::Math::WEIGHT_LENGTH);
+    step = std::max(step, largest * WHOLE / 32767);
+    for (int g = 0; g * size < padded; g++) {
+        bool used = is_used(g) && std::isfinite(step);
+        int fraction = used ? std::lrint(scales[g] * WHOLE / step) : 0;
+        int zero = used ? (zeros[g] * (1 << SHIFT) * fraction + (1 << 14)) >> 15 : 0;
+        Words* factors = weights + packed.vectors<Storage>(g * packed.group_words);
+        factors[c / LANES][c % LANES] = (fraction & 0xffff) | zero * (1 << 16);
+    }
+    // Past the row's end any code will do, since the inputs there are zero.
+    for (int at = 0; at < padded; at += 2 * LINE) {
+        int16_t* line = reinterpret_cast<int16_t*>(lines + (at / (2 * LINE) * PANEL + c) * LINE);
+        int count = std::clamp(n - at, 0, 2 * LINE);
+#pragma omp simd
+        for (int i = 0; i < count; i++) line[i] = codes[at + i] * (1 << SHIFT);
+        std::fill(line + count, line + 2 * LINE, 0);
+    }
+    return step;
+}
 
 // `row` and `lines` are scratch for one row of floats and one panel of words.
 template <class W>
 void pack_panel(const Source& source, const Linear& linear, int index, float* row, int32_t* lines) {
     using Math = typename W::Math;
+    using Storage = typename W::Storage;
     Packed packed(linear);
     float* header = reinterpret_cast<float*>(packed.panel(index));
+    Words* out = packed.panel(index) + Packed::HEADER;
     for (int c = 0; c < PANEL; c++) {
         int output = linear.gated ? index * LANES + c % LANES : index * PANEL + c;
         int from = output + (linear.gated && c >= LANES ? linear.outputs : 0);
-        bool exists = output < linear.outputs;
-        if (exists) source.read(from, linear.inputs, row);
-        else std::fill_n(row, linear.inputs, 0.f);
-        int padded = prepare_row<W>(row, linear.inputs);
-        float step = Math::PEAK ? step_size(row, padded, W::PEAK, Math::WEIGHT_LENGTH) : 1;
-        if constexpr (Math::GROUPED) step = fit_weight_groups(row, padded, step);
-        encode_row<Math>(row, padded, step, lines + c * LINE, PANEL * LINE);
-        header[c] = W::MIXED ? step / mix_length(padded) : step;
-        header[PANEL + c] = exists && source.bias ? source.bias[from] : 0;
+        if (output >= linear.outputs) from = -1;
+        if constexpr (CODE_BITS<Storage> != 0)
+            header[c] = pack_codes<W>(source, linear, from, c, row, lines, out);
+        else header[c] = pack_floats<W>(source, linear, from, c, row, lines);
+        header[PANEL + c] = from >= 0 && source.bias ? source.bias[from] : 0;
     }
-    Words* out = packed.panel(index) + Packed::HEADER;
-    for (int word = 0; word < packed.words; word += 2, out += W::Storage::VECTORS) {
+    for (int word = 0; word < packed.words; word += 2, out += Storage::VECTORS) {
+        if (CODE_BITS<Storage> && word % packed.group_words == 0) out += 2;
         const int32_t* column = lines + word / LINE * PANEL * LINE + word % LINE;
         Words steps[4];
         UNROLLED for (int i = 0; i < 4; i++) {
@@ -82,7 +182,7 @@ void pack_panel(const Source& source, const Linear& linear, int index, float* ro
                 step[c] = column[(i % 2 * LANES + c) * LINE + i / 2];
             steps[i] = step ^ Math::WEIGHT_OFFSET;
         }
-        W::Storage::put(out, steps);
+        Storage::put(out, steps);
     }
 }
 

@@ -33,9 +33,11 @@ __attribute__((always_inline)) inline void fetch(const char* p, bool passing) {
 // [line][TILE_ROWS][LINE]. To keep memory busy during the arithmetic, a STREAMED panel is fetched
 // just ahead; otherwise each step fetches `pace` bytes more from `ahead`.
 template <class Math, class Storage, int ROWS, bool STREAMED>
-__attribute__((noinline)) void multiply_tile(const Words* w, const int32_t* x, const Groups* groups,
-                                             int words, Words* total, bool fresh, const char* ahead,
-                                             int pace, bool passing) {
+__attribute__((noinline)) void multiply_tile(const Words* weights, int group_words,
+                                             const int32_t* x, const Groups* groups, int words,
+                                             Words* total, bool fresh, const char* ahead, int pace,
+                                             bool passing) {
+    Reader<Storage> w(weights, group_words);
     constexpr int RUN = Math::GROUPED ? GROUP_WORDS : LINE;
     Words sums[ROWS][2] = {};
     if constexpr (Math::GROUPED) {
@@ -47,11 +49,12 @@ __attribute__((noinline)) void multiply_tile(const Words* w, const int32_t* x, c
     }
     for (const int32_t* end = x + words * TILE_ROWS; x < end; x += LINES - LINE) {
         const int32_t* later_rows = x + 2 * LINES;
+        w.start_line();
         ROLLED for (int run = 0; run < LINE / RUN; run++) {
             if constexpr (Math::GROUPED) start_groups(sums, groups + run);
-            ROLLED for (int pair = 0; pair < RUN / 2; pair++, w += Storage::VECTORS) {
+            ROLLED for (int pair = 0; pair < RUN / 2; pair++, w.advance()) {
                 if constexpr (STREAMED) {
-                    const char* next = reinterpret_cast<const char*>(w) + FETCH_AHEAD;
+                    const char* next = reinterpret_cast<const char*>(w.at) + FETCH_AHEAD;
                     fetch<Storage::VECTORS * sizeof(Words)>(next, passing);
                 }
                 UNROLLED for (int step = 0; step < 2; step++, x++) {
@@ -60,7 +63,7 @@ __attribute__((noinline)) void multiply_tile(const Words* w, const int32_t* x, c
                         if (step == 0 || 2 * TILE_ROWS > LINE) __builtin_prefetch(later_rows);
                         later_rows += TILE_ROWS;
                     }
-                    Words columns[] = {Storage::get(w, 2 * step), Storage::get(w, 2 * step + 1)};
+                    Words columns[] = {w.get(2 * step), w.get(2 * step + 1)};
                     accumulate<Math>(sums, columns, x, LINE);
                 }
             }
@@ -72,11 +75,12 @@ __attribute__((noinline)) void multiply_tile(const Words* w, const int32_t* x, c
 }
 
 template <class Storage>
-inline const Words* unpack(const Words* w, int words, Words* copy) {
-    if constexpr (std::is_same_v<Storage, Whole>) return w;
-    for (int i = 0; i < 2 * words; i += 4, w += Storage::VECTORS) {
-        Words steps[] = {Storage::get(w, 0), Storage::get(w, 1), Storage::get(w, 2),
-                         Storage::get(w, 3)};
+inline const Words* unpack(const Words* weights, int group_words, int words, Words* copy) {
+    if constexpr (std::is_same_v<Storage, Whole>) return weights;
+    Reader<Storage> w(weights, group_words);
+    for (int i = 0; i < 2 * words; i += 4, w.advance()) {
+        if (i % (2 * LINE) == 0) w.start_line();
+        Words steps[] = {w.get(0), w.get(1), w.get(2), w.get(3)};
         UNROLLED for (int j = 0; j < 4; j++) copy[i + j] = steps[j];
     }
     return copy;
@@ -195,8 +199,9 @@ private:
             int words = std::min(PIECE_WORDS, packed.words - done);
             bool last = done + words == packed.words;
             // For many rows a piece is unpacked once, and the tiles share out fetching the next.
-            const Words* w = streamed ? next : unpack<Storage>(next, words, copy);
-            next += words / 2 * Storage::VECTORS;
+            const Words* w =
+                streamed ? next : unpack<Storage>(next, packed.group_words, words, copy);
+            next += packed.vectors<Storage>(words);
             const char* ahead = reinterpret_cast<const char*>(next);
             for (int row = first; row < first + rows; row += TILE_ROWS, ahead += pace * words) {
                 int count = std::min(TILE_ROWS, first + rows - row);
@@ -206,8 +211,8 @@ private:
                 with_count<TILE_ROWS>(count, [&](auto n) {
                     auto tile = streamed ? multiply_tile<Math, Storage, n, true>
                                          : multiply_tile<Math, Whole, n, false>;
-                    tile(w, encoded + at, groups + at / GROUP_WORDS, words, sums, done == 0, ahead,
-                         pace, passing);
+                    tile(w, packed.group_words, encoded + at, groups + at / GROUP_WORDS, words,
+                         sums, done == 0, ahead, pace, passing);
                 });
                 if (!last) continue;
                 finish_tile<Math::PEAK != 0>(sums, count, scales + row, header, linear, output, row,

@@ -7,6 +7,7 @@
 using Floats = float __attribute__((vector_size(4 * LANES), may_alias));
 using Words = int32_t __attribute__((vector_size(4 * LANES), may_alias));
 using Shorts = int16_t __attribute__((vector_size(4 * LANES), may_alias));
+using Halves = uint16_t __attribute__((vector_size(4 * LANES), may_alias));
 
 #define UNROLLED _Pragma("GCC unroll 16")
 #define TWICE _Pragma("GCC unroll 2")
