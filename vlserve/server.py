@@ -27,6 +27,7 @@ class Server:
         self.service = Service(backend, protocols.translators(self._store))
         self._backend = backend
         self._batches = Batches(backend.settings, self.service.complete)
+        self.service.uploads.open_file = self._batches.open_file
         self._chores: list[asyncio.Task[None]] = []
         routes = [*stored.routes(self._store), *routes]
         self.app = create_app(self.service, [*playground.routes, *self._batches.routes, *routes])

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import BinaryIO
 
 from vlserve.batches.disk import DISK_ERRORS, off_loop, storage_error
 from vlserve.batches.dispatch import Complete, Dispatcher
@@ -64,6 +65,10 @@ class Batches:
             if self._watching:
                 self._watching.cancel()
             await self._close()
+
+    async def open_file(self, file_id: str) -> BinaryIO:
+        async with self._opened() as (store, _):
+            return await off_loop(store.open_file, file_id)
 
     async def _close(self) -> None:
         parts, self._parts = self._parts, None

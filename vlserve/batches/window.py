@@ -15,7 +15,7 @@ BODY_COPIES = 3  # as sent, as parsed, and as decoded from base64
 PIXEL_COPIES = 2  # the front end's and the engine's
 FIRST_IMAGE_BYTES = 32 * MIB
 FORGETTING = 0.8
-MEDIA_PART = re.compile(rb'(?:_url|"source)"\s*:')
+MEDIA_PART = re.compile(rb'(?:_url|"source|"file_data|"file_id)"\s*:')
 
 
 class Place(Struct, frozen=True):

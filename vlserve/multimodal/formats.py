@@ -3,6 +3,8 @@
 import re
 from typing import Final
 
+import pybase64
+
 from vlserve.multimodal.jobs import BadMedia
 
 PDF: Final = "application/pdf"
@@ -45,6 +47,14 @@ def media_type(data: bytes) -> str:
     start = data[:SIGNATURE_BYTES]
     found = (name for name, pattern in _SIGNATURES.items() if re.match(pattern, start, re.DOTALL))
     return next(found, "application/octet-stream")
+
+
+def data_url(data: bytes) -> str:
+    return f"data:{media_type(data)};base64,{pybase64.b64encode_as_string(data)}"
+
+
+def is_document(media_type: str | None) -> bool:
+    return media_type in _DOCUMENTS
 
 
 def document_type(data: bytes) -> str:

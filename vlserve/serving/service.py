@@ -15,6 +15,7 @@ from vlserve.serving.body import Body, BodyReader, parse
 from vlserve.serving.events import Delta, Emit, Event, Started, Usage
 from vlserve.serving.request import Json, Request
 from vlserve.serving.translator import Translator, Translators
+from vlserve.serving.uploads import Uploads
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Service:
         self.downloading = False  # a thread is busy, and cannot be stopped
         self._translators = translators or {}
         self._admission = backend.admission
+        self.uploads = Uploads(self._admission, self.settings.max_request_bytes)
         self._capture: CaptureWriter | None = None
         self._ready = self._draining = self._ending = False
         self._reader = BodyReader(self.settings, lambda: self._admission.bytes)
@@ -161,9 +163,10 @@ class Service:
                 request = await translator.read(parsed, may_stream=write is not None)
                 request.id, request.background = request_id, background
                 request.nbytes += nbytes
-                if translator.counts:
-                    return translator.counted(await self.backend.tokenize(request))
-                await self._generate(account, request, emit)
+                async with self.uploads.attached(request):
+                    if translator.counts:
+                        return translator.counted(await self.backend.tokenize(request))
+                    await self._generate(account, request, emit)
                 return None if translator.streams else await translator.whole()
 
         return await self._accounted(account, work(), recorded=not translator.counts)

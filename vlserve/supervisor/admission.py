@@ -41,6 +41,16 @@ class Admission:
         finally:
             self._count(-1, -nbytes, background)
 
+    @contextlib.contextmanager
+    def hold_more(self, nbytes: int, background: bool) -> Iterator[None]:
+        """Further bytes, of a request that holds a place."""
+        self._check_bytes(nbytes, background, others=self.live + self.background - 1)
+        self.bytes += nbytes
+        try:
+            yield
+        finally:
+            self.bytes -= nbytes
+
     def take(self, prompt: Prompt, background: bool) -> None:
         """Count a sequence of a request that holds a place. Its choices share their prompt."""
         if id(prompt) not in self._sharers:

@@ -25,13 +25,23 @@ _PART = {
     "type": "object",
     "required": ["type"],
     "properties": {
-        "type": {"enum": ["text", "image_url", "video_url"]},
+        "type": {"enum": ["text", "image_url", "video_url", "file"]},
         "text": {"type": "string"},
         "image_url": {
             "type": "object",
             "properties": {"url": _URL, "detail": {"enum": ["auto", "high", "low"]}},
         },
         "video_url": {"type": "object", "properties": {"url": _URL}},
+        "file": {
+            "type": "object",
+            "description": "A PDF, a TIFF or an image. Each page is an image, in order.",
+            "properties": {
+                "file_data": _URL,
+                "file_id": {"type": "string", "description": "From POST /v1/files."},
+                "pages": {"type": "string", "description": 'As in "1-3,7". Default: all.'},
+                "dpi": {"type": "number", "description": "For a PDF. Default: 144."},
+            },
+        },
         "min_pixels": {"type": "integer"},
         "max_pixels": {"type": "integer"},
     },
