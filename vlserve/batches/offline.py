@@ -3,20 +3,17 @@
 import asyncio
 import logging
 import signal
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from msgspec import structs
-from rich import progress
-from rich.console import Console
 
 from vlserve import protocols
 from vlserve.batches.dispatch import Dispatcher
 from vlserve.batches.identity import identify
 from vlserve.batches.output import Output
+from vlserve.batches.progress import progress
 from vlserve.batches.reader import Survey, Unreadable, line_limit, survey
 from vlserve.batches.results import Result
 from vlserve.checkpoint import load_checkpoint
@@ -30,7 +27,6 @@ from vlserve.spec import Checkpoint
 log = logging.getLogger(__name__)
 
 PROBLEMS_SHOWN = 3
-LOG_SECONDS = 10.0
 INTERRUPTED = 130
 RESUME = "Run the command again to go on."
 
@@ -81,50 +77,38 @@ async def _answer(
     settings: Settings, checkpoint: Checkpoint, found: Survey, output: Output
 ) -> bool:
     """False if a signal ended the run."""
+    stop = asyncio.Event()
+    async with local_service(settings, checkpoint, stop) as service:
+        dispatcher = Dispatcher(settings, service.complete, checkpoint.vision)
+        stop_at_signals(stop)
+        with progress("lines", found.total, output.done, output.failed) as advance:
+
+            def save(group: list[Result]) -> None:
+                output.save(group)
+                advance(len(group), sum(result.failed for result in group))
+
+            await dispatcher.run(output.unanswered(), found.endpoint, output.scope, save, stop)
+    return not stop.is_set()
+
+
+@asynccontextmanager
+async def local_service(
+    settings: Settings, checkpoint: Checkpoint, stop: asyncio.Event
+) -> AsyncIterator[Service]:
+    """An engine of a command's own. If it keeps failing, `stop` is set and the block raises."""
     unstored = ResponseStore(structs.replace(settings, max_stored_response_bytes=0))
     service = Service(EngineBackend(settings, checkpoint), protocols.translators(unstored))
-    dispatcher = Dispatcher(settings, service.complete, checkpoint.vision)
-    stop = asyncio.Event()
     try:
         await service.start()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
         given_up = asyncio.create_task(service.backend.given_up.wait())
         given_up.add_done_callback(lambda _: stop.set())
-        with _progress(output, found.total) as save:
-            await dispatcher.run(output.unanswered(), found.endpoint, output.scope, save, stop)
+        yield service
         if given_up.done():
-            raise UsageError(f"The engine keeps failing; {output.done} lines are saved. {RESUME}")
-        return not stop.is_set()
+            raise UsageError(f"The engine keeps failing; what it answered is saved. {RESUME}")
     finally:
         await service.stop()
 
 
-@contextmanager
-def _progress(output: Output, total: int) -> Iterator[Callable[[list[Result]], None]]:
-    """A way to save results that also moves a bar or, with no terminal, logs now and then."""
-    console = Console(stderr=True)
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.fields[failed]} failed"),
-        progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console,
-        refresh_per_second=2,
-        speed_estimate_period=600,
-        disable=not sys.stderr.isatty(),
-    )
-    task = bar.add_task("", total=total, completed=output.done, failed=output.failed)
-    next_log = time.monotonic()
-
-    def save(group: list[Result]) -> None:
-        nonlocal next_log
-        output.save(group)
-        bar.update(task, completed=output.done, failed=output.failed)
-        if bar.disable and time.monotonic() >= next_log:
-            next_log = time.monotonic() + LOG_SECONDS
-            log.info("%d/%d lines done, %d failed.", output.done, total, output.failed)
-
-    with nullcontext() if bar.disable else bar:
-        yield save
+def stop_at_signals(stop: asyncio.Event) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -18,9 +18,8 @@ from vlserve.multimodal.allowance import Allowance, TooLarge, Total
 from vlserve.multimodal.fetch import Fetcher
 from vlserve.multimodal.jobs import BadMedia, Header, Pages, Picture, Piece, Source
 from vlserve.multimodal.layout import Layout
-from vlserve.multimodal.pool import Pool
+from vlserve.multimodal.pool import Pool, worker_count
 from vlserve.prompt.conversation import Attachment
-from vlserve.resources import usable_cores
 from vlserve.types import Pixels
 
 Item = TypeVar("Item")
@@ -61,7 +60,7 @@ class Decoded(Struct, frozen=True):
 
 class Loader:
     def __init__(self, settings: Settings, on_fault: Callable[[str], object]) -> None:
-        self.pool = Pool(min(max(usable_cores(), 2), 8), settings.watchdog_timeout, on_fault)
+        self.pool = Pool(worker_count(), settings.watchdog_timeout, on_fault)
         self._fetcher = Fetcher(settings.allowed_media_domains, settings.media_timeout)
         self._seconds = settings.media_timeout
         self._max_bytes = settings.max_request_bytes

@@ -18,6 +18,7 @@ from vlserve.errors import ApiError
 from vlserve.multimodal import jobs
 from vlserve.multimodal.jobs import BadMedia, Job, Piece, Reply
 from vlserve.multimodal.timeout import running_timeout
+from vlserve.resources import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +83,10 @@ class _Worker:
         self.process.kill()
         self._channel.socket.close()
         await asyncio.to_thread(self.process.wait)
+
+
+def worker_count() -> int:
+    return min(max(usable_cores(), 2), 8)
 
 
 class Pool:
