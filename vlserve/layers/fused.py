@@ -15,7 +15,7 @@ KNOWN = {Attention, GatedAttention, VisionAttention, GatedDeltaNet, Mlp, Experts
 
 def as_fused(layer: Layer[Any]) -> FusedLayer | None:
     mixer, mlp = layer.mixer, layer.mlp
-    if not {type(layer), type(mixer), type(mlp)} <= {Layer, *KNOWN}:
+    if layer.ranks.size > 1 or not {type(layer), type(mixer), type(mlp)} <= {Layer, *KNOWN}:
         return None
     assert isinstance(mixer, Attention | VisionAttention | GatedDeltaNet)
     assert isinstance(mlp, Mlp | Experts)

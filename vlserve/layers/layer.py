@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlserve.kernels.interface import Norm
 from vlserve.kernels.reference import Kernels
+from vlserve.layers.ranks import SINGLE, Ranks
 
 # Where the tokens sit: a `Batch` in a decoder, `Runs` in a tower.
 Where = TypeVar("Where")
@@ -57,6 +58,7 @@ class Layer(Generic[Where]):
     mixer: Mixer[Where]
     mlp_norm: Norm
     mlp: FeedForward
+    ranks: Ranks = SINGLE  # that share the mixer and the MLP, each for a partial result
 
     @property
     def parameters(self) -> int:
@@ -71,7 +73,8 @@ def run_layers(
     for index, layer in enumerate(layers):
         if index:
             hidden, x = kernels.add_norm(hidden, x, layer.mixer_norm)
-        hidden, x = kernels.add_norm(hidden, layer.mixer(x, where), layer.mlp_norm)
-        x = layer.mlp(x)
+        x = layer.ranks.sum(layer.mixer(x, where))
+        hidden, x = kernels.add_norm(hidden, x, layer.mlp_norm)
+        x = layer.ranks.sum(layer.mlp(x))
         kernels.tick()
     return hidden + x
