@@ -2,12 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import PurePath
 
+from vlserve.journal.stacks import innermost
 from vlserve.messages import FaultKind
-
-_FRAME = re.compile(r'^ +File "(.*)", line (?:\d+|\?\?\?),? in (.*)$', re.MULTILINE)
-_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -36,11 +33,6 @@ class Observed:
 
 
 def place(stack: str) -> tuple[str, str] | None:
-    """The innermost file and function of a traceback, or of the main thread in a dump."""
-    threads = _THREAD.split(stack)
-    frames = _FRAME.findall(threads[-1])
-    if not frames:
-        return None
-    # A dump lists the main thread last, and each thread's latest call first.
-    file, function = frames[0] if len(threads) > 1 else frames[-1]
-    return PurePath(file).name, function
+    """The innermost file and function."""
+    frame = innermost(stack)
+    return (frame.file, frame.function) if frame else None

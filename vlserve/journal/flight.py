@@ -15,6 +15,7 @@ from vlserve.journal.bundle import write_bundle
 from vlserve.journal.manifest import server_manifest
 from vlserve.journal.records import Incident
 from vlserve.journal.snapshot import Decode, Snapshot, Tracked, TrackedStep, origin_size
+from vlserve.journal.stacks import signature
 from vlserve.messages import Capacity, Fault, FinishReason, Step, Stepped, Submit
 from vlserve.spec import Checkpoint
 from vlserve.supervisor.generation import Origin
@@ -120,14 +121,14 @@ class FlightRecorder:
         self.nbytes += self._ended[seq]
         self._trim()
 
-    async def write_bundle(self, fault: Fault) -> Path | None:
-        when, folder = time.time(), await self._bundle(fault)
+    async def write_bundle(self, fault: Fault, known: Path | None = None) -> Path | None:
+        when, folder = time.time(), await self._bundle(fault, known)
         if self._on_fault is not None:
             detail, name = bodies.scrub(fault.detail), folder.name if folder else None
             self._on_fault(Incident(kind=fault.kind, detail=detail, time=when, bundle=name))
         return folder
 
-    async def _bundle(self, fault: Fault) -> Path | None:
+    async def _bundle(self, fault: Fault, known: Path | None) -> Path | None:
         if not self._on or self._capacity is None:
             return None
         snapshot = Snapshot(
@@ -137,7 +138,8 @@ class FlightRecorder:
             {seq: sequence.copy() for seq, sequence in self._sequences.items()},
             self._decode,
         )
-        return await self._shelf.write(fault.kind, functools.partial(self._write, snapshot))
+        writer = functools.partial(self._write, snapshot)
+        return await self._shelf.write(fault.kind, writer, signature(fault), known)
 
     def _write(self, snapshot: Snapshot, folder: Path) -> None:
         manifest = server_manifest(self._settings, self._checkpoint, snapshot.capacity.details)
