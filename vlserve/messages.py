@@ -175,6 +175,7 @@ class Ping(Struct, frozen=True, tag=True):
 
 class Ready(Struct, frozen=True, tag=True):
     capacity: Capacity
+    pid: int
 
 
 class Refused(Struct, frozen=True, tag=True):

@@ -111,6 +111,9 @@ class Metrics:
             enable_prefix_caching=str(prefix_caching),
         ).set(1)
 
+    def refused(self, feature: str) -> Gauge:
+        return self._gauge("vlserve:feature_refused", "1 while it is refused.", feature=feature)
+
     def replied(self, handler: str, method: str, status: int, seconds: float) -> None:
         self._http_requests.labels(handler, method, f"{status // 100}xx").inc()
         self._http_seconds.labels(handler, method).observe(seconds)

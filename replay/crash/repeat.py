@@ -13,6 +13,7 @@ from replay.crash.script import Launch, write_script
 from replay.crash.search import Search
 from vlserve.config import Settings
 from vlserve.engine.interface import Runner, load_runner
+from vlserve.engine.process import last_words
 from vlserve.errors import UsageError
 from vlserve.journal.bundle import Bundle, Failure
 from vlserve.spec import Checkpoint
@@ -119,7 +120,7 @@ def debug(bundle: Bundle, asked: Overrides, last: int | None, progress: Progress
     try:
         worker.play(runner, script, events.append, start)
     except Exception as error:
-        progress(worker.crashed(error).stack)
+        progress(last_words(error).stack)
         pdb.post_mortem(error.__traceback__)
         return True
     return any(isinstance(event, worker.NonFinite) for event in events)

@@ -1,33 +1,30 @@
 """The process that holds the model: `python -m replay.crash.worker SOCKET_FD STACKS_FD`.
 
-On a CPU, each script runs in a fork of it. That is a fresh engine for the price of no load, and
-one that may hang or die at no loss.
+On a CPU, each script runs in a fork of it, which may hang or die at no loss.
 """
 
-import ctypes
 import faulthandler
 import os
 import signal
 import sys
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-import psutil
 from msgspec import Struct, msgpack
 
 from replay.crash.script import Launch, Script
 from vlserve.children import follow_parent
+from vlserve.engine.fork import prepare_to_fork
 from vlserve.engine.interface import Runner, load_runner
+from vlserve.engine.process import last_words
 from vlserve.errors import UsageError
 from vlserve.messages import Crashed, Heartbeat, Ready, Refused, Start
 
 HEARTBEAT_SECONDS = 0.02
-_OMP_PAUSE_HARD = 2
 
 
 class Began(Struct, tag=True):
@@ -80,12 +77,6 @@ def play(
                 runner.remove(seq)
 
 
-def crashed(error: BaseException) -> Crashed:
-    summary = f"{type(error).__name__}: {error}".splitlines()[0]
-    stack = "".join(traceback.format_exception(error))
-    return Crashed(*(text.encode(errors="replace").decode() for text in (summary, stack)))
-
-
 class _Worker:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -99,8 +90,8 @@ class _Worker:
         except UsageError as error:
             self.send(Refused(str(error)))
             os._exit(2)
-        forks = _prepare_to_fork(runner)
-        self.send(Ready(runner.capacity))
+        forks = prepare_to_fork(runner)
+        self.send(Ready(runner.capacity, os.getpid()))
         while True:
             script = msgpack.decode(self._connection.recv_bytes(), type=Script)
             if not forks:
@@ -120,7 +111,7 @@ class _Worker:
 
     def crash(self, error: BaseException) -> NoReturn:
         try:
-            self.send(crashed(error))
+            self.send(last_words(error))
         finally:
             os._exit(1)
 
@@ -131,21 +122,6 @@ class _Worker:
     def _tick(self) -> None:
         if time.monotonic() - self._last_sent > HEARTBEAT_SECONDS:
             self.send(Heartbeat())
-
-
-def _prepare_to_fork(runner: Runner) -> bool:
-    """A fork inherits neither a GPU nor any thread but the caller's."""
-    on_cpu = runner.capacity.details.get("device", "").startswith("cpu")
-    if sys.platform != "linux" or not on_cpu or threading.active_count() > 1:
-        return False
-    # GNU OpenMP would wait for ever for its lost threads, so it is told to let them go first.
-    libraries = {mapped.path for mapped in psutil.Process().memory_maps()}
-    for path in libraries:
-        if os.path.basename(path).startswith("libgomp"):
-            pause = getattr(ctypes.CDLL(path), "omp_pause_resource_all", None)
-            if pause is None or pause(_OMP_PAUSE_HARD) != 0:
-                return False
-    return True
 
 
 def main(socket_fd: int, stacks_fd: int) -> NoReturn:

@@ -49,6 +49,7 @@ def restarts(server):
         ("segv", "death", 2, "in launch"),
         ("kill", "death", 3, ""),
         ("hang@2", "hang", 2, "in launch"),
+        ("intake", "exception", 2, "while taking in a request"),
         ("spin", "stall", 2, "in _serve"),
         ("nan@2", "non_finite", 0, ""),
         ("oom", "exception", 2, "MemoryError"),
@@ -139,3 +140,16 @@ def test_a_real_model_resumes_with_the_tokens_of_a_calm_run():
         assert Stream(server, "[[fault:raise]]", image=9).wait().error.code == "engine_fault"
         assert outputs(streams) == calm
         assert "requests resumed: 5" in server.log()
+
+
+def test_choices_that_all_go_non_finite_leave_one_bundle_which_their_error_names():
+    with Server(tiny("llama"), "--max-crash-bundles", 4, runner=FAULTY_FAKE) as server:
+        folder = server.data_dir / "crashes"
+        Stream(server, "[[fault:raise]]").wait()
+        (earlier,) = folder.iterdir()
+        body = {"prompt": "[[fault:nan@2]]", "n": 32, "temperature": 1, "max_tokens": 8}
+        for count in range(1, 8):
+            error = server.http.post("/v1/completions", json=body).json()["error"]
+            (named,) = set(folder.iterdir()) - {earlier}
+            assert earlier.exists() and named.name in error["message"]
+            assert server.metric("vlserve:engine_faults_total", kind="non_finite") == count

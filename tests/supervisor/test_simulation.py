@@ -16,6 +16,7 @@ def test_every_request_ends_once_with_the_right_tokens(recurrent):
     totals = sum((simulate(seed, recurrent) for seed in range(300)), Counter())
     for event in ("restarts", "convictions", "preemptions", "prefix hits", "out of memory"):
         assert totals[event] > 100, f"the seeds hardly exercise {event}"
+    assert min(totals["features refused"], totals["features restored"]) > 10
     drafts = totals["drafts accepted"], totals["drafts rejected"]
     assert drafts == (0, 0) if recurrent else min(drafts) > 1000
 

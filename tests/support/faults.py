@@ -5,6 +5,7 @@ With `@N` it strikes as output token N is drawn; without, in the request's first
     raise, thread   an exception in the step, or in a helper thread
     segv, kill      a native crash; SIGKILL, as the OOM killer sends it
     hang            a step that never returns
+    intake          an exception while the engine takes the request in
     spin            the engine's loop runs and plans nothing
     starve          the scheduler passes this request over
     nan             the row reports non-finite logits
@@ -12,7 +13,8 @@ With `@N` it strikes as output token N is drawn; without, in the request's first
     oom, oom_big    out of memory always, or in steps of over 8 tokens
     pair            an exception when two such requests share a step
 
-While the file named by VLSERVE_TEST_BROKEN exists, every step raises.
+While the file named by VLSERVE_TEST_BROKEN exists, every step raises. If it lists features, as in
+`images logprobs+temperature`, only the steps of requests with one of them do.
 """
 
 import ctypes
@@ -22,14 +24,24 @@ import signal
 import threading
 import time
 from collections import deque
+from pathlib import Path
 
 from tests.support import fake_runner
 from vlserve.engine.scheduler.scheduler import Scheduler
 from vlserve.messages import Sample
+from vlserve.supervisor.features import features_of
 
 
 def planted():
     raise RuntimeError("a planted fault")
+
+
+def broken_features():
+    try:
+        listed = Path(os.environ["VLSERVE_TEST_BROKEN"]).read_text().split()
+    except (KeyError, FileNotFoundError):
+        return []
+    return [set(entry.split("+")) for entry in listed] or [set()]
 
 
 class Faulty:
@@ -38,6 +50,7 @@ class Faulty:
         self.capacity = runner.capacity
         self.tokenizer = fake_runner.load_tokenizer(checkpoint)
         self.faults = {}  # seq: (kind, the position from which it strikes)
+        self.features = {}
         self.spoilt = deque()
         self.spinning = False
         self.starved = set()
@@ -54,6 +67,8 @@ class Faulty:
         def add_and_look(scheduler, submit):
             kind, _ = self.directive(submit.prompt)
             self.spinning |= kind == "spin"
+            if kind == "intake":
+                planted()
             if kind == "starve":
                 self.starved.add(submit.seq)
             add(scheduler, submit)
@@ -70,15 +85,17 @@ class Faulty:
 
     def add(self, seq, prompt, params, output):
         self.faults[seq] = self.directive(prompt)
+        self.features[seq] = features_of(prompt, params)
         self.runner.add(seq, prompt, params, output)
 
     def remove(self, seq):
-        del self.faults[seq]
+        del self.faults[seq], self.features[seq]
         self.runner.remove(seq)
 
     def launch(self, step):
-        if os.path.exists(os.environ.get("VLSERVE_TEST_BROKEN", "")):
-            planted()
+        for broken in broken_features():
+            if any(broken <= self.features[seq] for seq in step.seqs):
+                planted()
         reach = {work.seq: 0 for work in step.encodes}
         reach |= {chunk.seq: chunk.start + chunk.count for chunk in step.chunks}
         due = {seq: self.faults[seq][0] for seq in reach if reach[seq] >= self.faults[seq][1]}

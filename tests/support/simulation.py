@@ -1,11 +1,14 @@
 """The real dispatcher, blame, watchdog, engine loop and scheduler around the hashing fake model.
 
 One seed fixes the capacity, the requests, and every arrival, cancel, delay and fault. A stormy
-phase is followed by a calm one, in which everything must finish.
+phase is followed by a calm one, in which everything must finish. In some seeds, a feature breaks
+the engine for a while.
 """
 
+import itertools
 import random
 from collections import Counter, deque
+from types import SimpleNamespace
 
 from msgspec import structs
 
@@ -13,15 +16,21 @@ from tests.support.fake_runner import FakeRunner, calm_output
 from vlserve.engine.core import Engine
 from vlserve.errors import ApiError
 from vlserve.messages import Capacity, Fault, Heartbeat, Ping, Sample, Step, Stepped, Taken, Taking
+from vlserve.supervisor.canary import canary_params, canary_prompt
 from vlserve.supervisor.dispatcher import Dispatcher
+from vlserve.supervisor.features import features_of, find_broken
 from vlserve.supervisor.generation import Generation, Origin
+from vlserve.supervisor.outages import Outage, Outages
 from vlserve.types import Grid, ImageSpan, Pixels, Prompt, SamplingParams
 
 ALPHABET = list(range(12))
 STORM_ROUNDS = 80
 CALM_ROUNDS = 20_000
 WATCHDOG_ROUNDS = 25
-POISONS = ("step", "intake", "plan", "nan", "oom", "pair")
+POISONS = ("step", "outside_step", "nan", "oom", "pair")
+FEATURE_FAULTS = ("images", "temperature", "prediction", "images temperature", "prompt_logprobs")
+VISION = SimpleNamespace(patch_size=1, merge_size=1, tile_size=None, temporal_patch_size=1)
+FIRST_CANARY = 10_000
 PIXELS = Pixels(1, 1, 1, bytes(3))
 
 
@@ -38,7 +47,7 @@ class StormyRunner(FakeRunner):
         world = self.world
         due = {c.seq: world.poison_due(c.seq, c.start + c.count) for c in step.chunks}
         kinds = list(due.values())
-        if "step" in kinds or kinds.count("pair") > 1:
+        if "step" in kinds or kinds.count("pair") > 1 or world.feature_strikes(step):
             raise Planted
         size = sum(chunk.count for chunk in step.chunks) + len(step.encodes)
         if "oom" in kinds or (size > 1 and world.chance(0.02)):
@@ -93,11 +102,18 @@ class World:
         self.generations, self.poisons = [], {}
         self.cancelled, self.ends, self.counts = set(), Counter(), Counter()
         self.killed_alone = Counter()
+        # As for drafts, a generator of its own.
+        fate = random.Random(-seed - 1)
+        self.broken = frozenset(fate.choice(FEATURE_FAULTS).split())
+        breaks = fate.randrange(STORM_ROUNDS) if fate.random() < 0.3 else CALM_ROUNDS
+        self.broken_rounds = range(breaks, breaks + fate.choice([5, 40, 400]))
+        self.outages, self.features = Outages(), {}
+        self.canaries, self.testing = itertools.count(FIRST_CANARY), None
         self.start_engine()
         self.dispatcher.resume()
 
     def submitted(self, submit, generation):
-        pass
+        self.features[submit.seq] = features_of(submit.prompt, submit.params)
 
     def released(self, generation):
         self.ends[generation.seq] += 1
@@ -107,7 +123,13 @@ class World:
 
     def poison_due(self, seq, position):
         kind, start = self.poisons.get(seq, (None, 0))
+        if kind == "outside_step":
+            kind = "intake" if seq % 2 else "plan"
         return kind if position >= start else None
+
+    def feature_strikes(self, step):
+        broken = self.now in self.broken_rounds
+        return broken and any(self.broken <= self.features[seq] for seq in step.seqs)
 
     def start_engine(self):
         self.to_engine, self.from_engine = deque(), deque()
@@ -181,6 +203,53 @@ class World:
         )
         self.generations.append(generation)
         self.dispatcher.add(generation)
+        self.turn_away()
+
+    def turn_away(self):
+        for generation in list(self.dispatcher.open.values()):
+            refusal = self.outages.refusal(generation.prompt, generation.params, self.now)
+            if refusal and generation.seq < FIRST_CANARY:
+                self.dispatcher.end(generation, refusal)
+
+    def send_canary(self, features):
+        prompt = canary_prompt(features, VISION, self.capacity.max_model_len)
+        canary = Generation(
+            next(self.canaries),
+            Origin("canary", "canary", arrival=0),
+            prompt,
+            canary_params(features),
+            False,
+            lambda generation: self.dispatcher.end(generation, None),
+        )
+        self.dispatcher.try_canary(canary)
+        return canary
+
+    async def breaks(self, features):
+        """A canary in an engine that has nothing else, and meets no storm."""
+        stormy, self.stormy = self.stormy, False
+        canary = self.send_canary(features)
+        try:
+            while not canary.ended:
+                self.run_engine()
+                self.read_engine()
+        except Planted:
+            self.read_engine()
+            self.replace_engine("Planted", canary)
+        self.stormy = stormy
+        return canary.outcome is None
+
+    def test_again(self):
+        """A canary beside the requests, once an outage's pause is over."""
+        if self.testing and self.testing[1].ended:
+            outage, canary = self.testing
+            self.testing = None
+            if isinstance(canary.outcome, str):
+                self.counts["features restored"] += 1
+                self.outages.end(outage)
+            else:
+                outage.back_off(self.now, 0)
+        elif not self.testing and (outage := self.outages.due(self.now)):
+            self.testing = outage, self.send_canary(outage.features)
 
     def run_engine(self):
         while self.to_engine and not self.chance(0.2):
@@ -208,18 +277,33 @@ class World:
                 case Heartbeat():
                     self.dispatcher.watchdog.heard()
 
-    def restart(self, cause, outside=False):
+    def replace_engine(self, cause, canary, outside=False):
         self.counts["restarts"] += 1
         self.tally()
         fault = Fault(kind="exception", detail=cause)
         verdict = self.dispatcher.fail(fault, cause, self.now, outside=outside)
         if outside and len(verdict.fault.seqs) == 1:
             self.killed_alone[verdict.fault.seqs[0]] += 1
+        if canary in verdict.suspects:
+            self.dispatcher.blame.convict(canary.seq)
+        if canary is not None:
+            canary.cancel()
         self.start_engine()
-        if verdict.accused is not None:
-            self.counts["convictions"] += 1
-            self.dispatcher.blame.convict(verdict.accused.seq)
-            self.dispatcher.end(verdict.accused, ApiError(500, "engine_fault", cause))
+        return verdict.accused
+
+    def restart(self, cause, outside=False):
+        if accused := self.replace_engine(cause, self.testing and self.testing[1], outside):
+            broken = at_once(find_broken(self.features[accused.seq], self.breaks))
+            self.dispatcher.blame.convict(accused.seq)
+            if broken is None:
+                self.counts["convictions"] += 1
+                self.dispatcher.end(accused, ApiError(500, "engine_fault", cause))
+            else:
+                assert broken == self.broken, f"{set(broken)} works, and was refused"
+                self.counts["features refused"] += 1
+                self.outages.begin(outage := Outage(broken, "exception", None))
+                outage.back_off(self.now, 0)
+                self.turn_away()
         self.dispatcher.resume()
 
     def tally(self):
@@ -238,6 +322,7 @@ class World:
             generation = self.random.choice(list(self.dispatcher.open.values()))
             self.cancelled.add(generation.seq)
             generation.cancel()
+        self.test_again()
         self.to_engine.append(Ping())
         try:
             self.run_engine()
@@ -256,11 +341,24 @@ class World:
         right = calm_output(generation.prompt, generation.params, ALPHABET, capacity.max_model_len)
         assert generation.output == right[: len(generation.output)], f"request {seq} is wrong"
         poison = self.poisons.get(seq, ("pair",))[0]
-        if isinstance(generation.outcome, ApiError):
+        if isinstance(generation.outcome, ApiError) and generation.outcome.status == 503:
+            assert self.broken <= features_of(generation.prompt, generation.params), (
+                f"{seq} was turned away"
+            )
+        elif isinstance(generation.outcome, ApiError):
             # Two kills of one lone request at the same tokens look just like a fault of its own.
             assert poison != "pair" or self.killed_alone[seq] >= 2, f"innocent {seq} was failed"
         elif seq not in self.cancelled:
             assert generation.output == right, f"request {seq} was cut short"
+
+
+def at_once(coroutine):
+    """The result of a coroutine that never waits."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value
+    raise AssertionError("it waits")
 
 
 def simulate(seed, recurrent=False, drafts=True):
@@ -269,9 +367,10 @@ def simulate(seed, recurrent=False, drafts=True):
     for _ in range(STORM_ROUNDS):
         world.round()
     world.stormy = False
-    while world.dispatcher.open or world.to_engine:
+    while world.dispatcher.open or world.to_engine or world.testing:
         assert world.now < CALM_ROUNDS, "some requests never end"
         world.round()
+    world.outages = Outages()
     for _ in range(2):
         world.round()
     assert not world.engine.scheduler.sequences and not world.engine.runner.sequences

@@ -9,12 +9,14 @@ from typing import Any, Protocol
 from vlserve.batches import results
 from vlserve.batches.disk import off_loop
 from vlserve.batches.reader import Line
-from vlserve.batches.records import Endpoint
+from vlserve.batches.records import Endpoint, Problem
 from vlserve.batches.results import Result
+from vlserve.batches.trouble import Trouble
 from vlserve.batches.window import Place, Window
 from vlserve.config import Settings
 from vlserve.errors import ApiError, invalid
 from vlserve.spec import VisionSpec
+from vlserve.supervisor.errors import BrokeEngine, FeatureRefused
 
 log = logging.getLogger(__name__)
 
@@ -54,16 +56,20 @@ class Dispatcher:
         scope: str,
         save: Callable[[list[Result]], object],
         stop: asyncio.Event,
+        paused: Callable[[Problem | None], None] = lambda _: None,
     ) -> None:
         """Returns when every line is saved or, after `stop`, every line that was answered.
 
         `save` runs in a thread, one call at a time, on whatever finished during the last call.
+        Raises `KeepsBreaking`, once what has been answered is saved.
         """
         finished: asyncio.Queue[tuple[Result, int] | None] = asyncio.Queue()
         held: dict[int, Place] = {}  # by line number
+        trouble = Trouble(paused)
 
         async def answer(line: Line) -> None:
-            finished.put_nowait((await self._answer(line, endpoint, scope), line.number))
+            finished.put_nowait((await self._answer(line, endpoint, scope, trouble), line.number))
+            trouble.check()
 
         async def feed() -> None:
             async with asyncio.TaskGroup() as tasks:
@@ -94,20 +100,27 @@ class Dispatcher:
         if not feeder.cancelled() and (error := feeder.exception()):
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error
 
-    async def _answer(self, line: Line, endpoint: Endpoint, scope: str) -> Result:
+    async def _answer(self, line: Line, endpoint: Endpoint, scope: str, trouble: Trouble) -> Result:
         pause = FIRST_PAUSE
-        timeouts = 0
+        timeouts, paused = 0, False
         while True:
             request_id = f"req_{uuid.uuid4().hex}"
             try:
                 self._check(line)
                 body = await self._complete(endpoint, line.body, request_id, background=True)
+                trouble.answered(after_pause=paused)
                 return results.answered(scope, line, request_id, 200, body)
+            except FeatureRefused as error:
+                if paused := await trouble.pause(error):
+                    continue
+                return results.answered(scope, line, request_id, error.status, error.body())
             except ApiError as error:
                 failure = error
             except Exception:
                 log.exception("Request %s, line %d of a batch, failed", request_id, line.number)
                 failure = ApiError(500, "internal_error", "The server failed. Its log says why.")
+            if isinstance(failure, BrokeEngine):
+                trouble.convicted(failure)
             timeouts += failure.status == 504
             if failure.status not in (429, 503, 504) or timeouts == TIMEOUT_ATTEMPTS:
                 return results.answered(scope, line, request_id, failure.status, failure.body())

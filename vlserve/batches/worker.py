@@ -15,6 +15,7 @@ from vlserve.batches.identity import Identity
 from vlserve.batches.reader import Line, Unreadable, line_limit, read_lines, survey
 from vlserve.batches.records import Job, Problem, Status, result_file_ids
 from vlserve.batches.store import Claim, Store
+from vlserve.batches.trouble import KeepsBreaking
 from vlserve.config import Settings
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class Worker:
         self._owned: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._wake = asyncio.Event()
         self._stopping = asyncio.Event()
-        # Batches whose trouble cannot even be written down, for the routes to show.
+        # For the routes to show: why a batch is paused, or trouble that cannot be written down.
         self.stuck: dict[str, Problem] = {}
         self._task = asyncio.create_task(self._watch())
 
@@ -115,7 +116,7 @@ class Worker:
             except Exception as error:
                 problem = _problem(error)
                 ending = "failed", [problem]
-                expected = isinstance(error, (Unreadable, *DISK_ERRORS))
+                expected = isinstance(error, (Unreadable, KeepsBreaking, *DISK_ERRORS))
                 log.error("%s: %s", claim.batch_id, problem.message, exc_info=not expected)
             if ending is not None:
                 await self._finish(claim, ending)
@@ -142,7 +143,8 @@ class Worker:
         if job.fingerprint == self.model.fingerprint and store.now() < job.batch.expires_at:
             log.info("%s: running, %s", claim.batch_id, _progress(job))
             lines, save = self._unanswered(job, claim), partial(store.record, claim)
-            await self._dispatcher.run(lines, job.batch.endpoint, claim.batch_id, save, interrupt)
+            endpoint, paused = job.batch.endpoint, partial(self._note_pause, claim.batch_id)
+            await self._dispatcher.run(lines, endpoint, claim.batch_id, save, interrupt, paused)
             job = await off_loop(store.job, claim.batch_id)
 
         counts = job.batch.request_counts
@@ -203,6 +205,12 @@ class Worker:
         with suppress(*DISK_ERRORS):  # the next sweep tries again
             await off_loop(self._store.sweep, [batch.input_file_id, *result_file_ids(batch.id)])
 
+    def _note_pause(self, batch_id: str, cause: Problem | None) -> None:
+        if cause is None:
+            self.stuck.pop(batch_id, None)
+        else:
+            self.stuck[batch_id] = cause
+
     def _note_stuck(self, batch_id: str, error: Exception) -> None:
         if batch_id not in self.stuck:
             log.error("%s: %s", batch_id, storage_error(error).message)
@@ -215,7 +223,7 @@ def _progress(job: Job) -> str:
 
 
 def _problem(error: Exception) -> Problem:
-    if isinstance(error, Unreadable):
+    if isinstance(error, Unreadable | KeepsBreaking):
         return error.problem
     if isinstance(error, FileNotFoundError):
         return Problem("file_missing", "One of the batch's files is gone from the server's disk.")

@@ -50,10 +50,14 @@ def load_runner(settings: Settings, checkpoint: Checkpoint, tick: Callable[[], N
     The runner calls `tick` after every bounded piece of work (a few seconds at most), while
     loading and within steps: that is how the watchdog tells slow from stuck.
     """
+    return import_loader()(settings, checkpoint, tick)
+
+
+def import_loader() -> Callable[[Settings, Checkpoint, Callable[[], None]], Runner]:
+    """It takes seconds, and leaves the device alone."""
     # Read when torch is imported. By default an idle OpenMP thread spins for milliseconds, on a
     # core that the front end needs between steps.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     module, _, function = os.environ.get(RUNNER_VARIABLE, DEFAULT_RUNNER).partition(":")
-    runner: Runner = getattr(importlib.import_module(module), function)(settings, checkpoint, tick)
-    return runner
+    return getattr(importlib.import_module(module), function)  # type: ignore[no-any-return]

@@ -1,4 +1,9 @@
-"""The engine process: `python -m vlserve.engine.process SOCKET_FD STACKS_FD`."""
+"""The engine's process: `python -m vlserve.engine.process CONTROL_FD STACKS_FD`.
+
+It does its imports, and then waits on the control socket for the socket of an engine. Once it has
+loaded the model, it stays as a zygote if it can: each engine is then a fork of it, whose exit code
+goes back over the control socket. If it cannot, it is that one engine itself.
+"""
 
 import contextlib
 import faulthandler
@@ -9,70 +14,111 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
-from vlserve.channel import ReadAheadChannel
-from vlserve.children import follow_parent
+from vlserve.channel import Channel, ReadAheadChannel
+from vlserve.children import die_with_parent, follow_parent
 from vlserve.engine.core import Engine
-from vlserve.engine.interface import load_runner
+from vlserve.engine.fork import prepare_to_fork
+from vlserve.engine.interface import Runner, import_loader, load_runner
 from vlserve.errors import UsageError
 from vlserve.logs import setup_logging
 from vlserve.messages import Crashed, Heartbeat, Ready, Refused, Start, ToEngine
 
 HEARTBEAT_SECONDS = 0.1
+# The OOM killer must take the engine, not the zygote, which seems as large.
+OOM_MARGIN = 50
 
 
-def main(socket_fd: int, stacks_fd: int) -> NoReturn:
+class _Process:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._channel = Channel[ToEngine](self._next_socket(), ToEngine)
+        self._last_tick = time.monotonic()
+
+    def run(self) -> NoReturn:
+        start = self._channel.receive()
+        assert isinstance(start, Start)
+        try:
+            runner = load_runner(start.settings, start.checkpoint, self._tick)
+        except UsageError as error:
+            self._channel.send(Refused(str(error)))
+            os._exit(2)
+        if prepare_to_fork(runner):
+            self._fork_engines()
+        self._serve(runner, start.settings.enable_prefix_caching)
+
+    def crash(self, error: BaseException) -> NoReturn:
+        """No clean-up: a spoilt device may hang in it, and nothing here is worth keeping."""
+        with contextlib.suppress(OSError):
+            self._channel.send(last_words(error))
+        os._exit(1)
+
+    def _fork_engines(self) -> None:
+        """Returns in each engine, and in this process itself if the system refuses it a fork."""
+        while True:
+            try:
+                if not (pid := os.fork()):
+                    break
+            except OSError:  # Strict overcommit counts the shared weights twice.
+                return
+            self._channel.socket.close()
+            # It is reaped only when the next is asked for: until then its pid may be signalled.
+            end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+            assert end is not None
+            code = end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+            self._control.sendall(b"%d" % code)
+            self._channel = Channel(self._next_socket(), ToEngine)
+            os.waitpid(pid, 0)
+        die_with_parent()
+        self._control.close()
+        with contextlib.suppress(OSError):
+            score = Path("/proc/self/oom_score_adj")
+            score.write_text(str(min(1000, int(score.read_text()) + OOM_MARGIN)))
+
+    def _serve(self, runner: Runner, prefix_caching: bool) -> NoReturn:
+        self._channel = channel = ReadAheadChannel[ToEngine](self._channel.socket, ToEngine)
+        engine = Engine(runner, channel.send, prefix_caching)
+        channel.send(Ready(runner.capacity, os.getpid()))
+        while True:
+            if not engine.step():
+                engine.handle(channel.receive())
+            while channel.pending():
+                engine.handle(channel.receive())
+
+    def _next_socket(self) -> socket.socket:
+        fds = socket.recv_fds(self._control, 1, 1)[1]
+        if not fds:
+            os._exit(0)  # the front end is gone
+        return socket.socket(fileno=fds[0])
+
+    def _tick(self) -> None:
+        if (now := time.monotonic()) - self._last_tick > HEARTBEAT_SECONDS:
+            self._last_tick = now
+            self._channel.send(Heartbeat())
+
+
+def last_words(error: BaseException) -> Crashed:
+    summary = f"{type(error).__name__}: {error}".splitlines()[0]
+    stack = "".join(traceback.format_exception(error))
+    return Crashed(*(text.encode(errors="replace").decode() for text in (summary, stack)))
+
+
+def main(control_fd: int, stacks_fd: int) -> NoReturn:
     follow_parent()
     # These handlers need no interpreter lock, so they also report from inside a stuck kernel.
     faulthandler.enable(stacks_fd)
     faulthandler.register(signal.SIGUSR1, stacks_fd)
     setup_logging()
-    channel = ReadAheadChannel[ToEngine](socket.socket(fileno=socket_fd), ToEngine)
-    threading.excepthook = lambda hook: _crash(channel, hook.exc_value or hook.exc_type())
+    with contextlib.suppress(Exception):  # It fails again in `load_runner`, and is reported then.
+        import_loader()
+    process = _Process(socket.socket(fileno=control_fd))
+    threading.excepthook = lambda hook: process.crash(hook.exc_value or hook.exc_type())
     try:
-        _serve(channel)
+        process.run()
     except BaseException as error:
-        _crash(channel, error)
-
-
-def _serve(channel: ReadAheadChannel[ToEngine]) -> NoReturn:
-    start = channel.receive()
-    assert isinstance(start, Start)
-    try:
-        runner = load_runner(start.settings, start.checkpoint, _ticker(channel))
-    except UsageError as error:
-        channel.send(Refused(str(error)))
-        os._exit(2)
-    engine = Engine(runner, channel.send, start.settings.enable_prefix_caching)
-    channel.send(Ready(runner.capacity))
-    while True:
-        if not engine.step():
-            engine.handle(channel.receive())
-        while channel.pending():
-            engine.handle(channel.receive())
-
-
-def _ticker(channel: ReadAheadChannel[ToEngine]) -> Callable[[], None]:
-    last = time.monotonic()
-
-    def tick() -> None:
-        nonlocal last
-        if (now := time.monotonic()) - last > HEARTBEAT_SECONDS:
-            last = now
-            channel.send(Heartbeat())
-
-    return tick
-
-
-def _crash(channel: ReadAheadChannel[ToEngine], error: BaseException) -> NoReturn:
-    """No clean-up: a spoilt device may hang in it, and nothing here is worth keeping."""
-    summary = f"{type(error).__name__}: {error}".splitlines()[0]
-    stack = "".join(traceback.format_exception(error))
-    with contextlib.suppress(OSError):
-        channel.send(Crashed(*(s.encode(errors="replace").decode() for s in (summary, stack))))
-    os._exit(1)
+        process.crash(error)
 
 
 if __name__ == "__main__":

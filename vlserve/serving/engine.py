@@ -15,6 +15,7 @@ from vlserve.serving.events import Emit, PromptScored, Started, Usage
 from vlserve.serving.prepare import Preparer
 from vlserve.serving.request import Json, Request
 from vlserve.spec import Checkpoint
+from vlserve.supervisor.child import Launcher
 from vlserve.supervisor.generation import Generation, Origin
 from vlserve.supervisor.supervisor import Supervisor
 
@@ -32,9 +33,11 @@ class EngineBackend(Backend):
         self._given = checkpoint
         self._created = int(time.time())
         self._built = False
+        self._launcher = Launcher()
 
     async def find_model(self) -> Checkpoint:
         settings = self.settings
+        self._launcher.warm()  # The engine imports torch while the checkpoint is found.
         checkpoint = self._given or await asyncio.to_thread(
             load_checkpoint, settings.model, settings.revision, weights=settings.reads_weights
         )
@@ -42,7 +45,9 @@ class EngineBackend(Backend):
             Preparer, settings, checkpoint, lambda kind: self.metrics.faults.labels(kind).inc()
         )
         recorder = FlightRecorder(settings, checkpoint)
-        self.supervisor = Supervisor(settings, checkpoint, self.metrics, self.admission, recorder)
+        self.supervisor = Supervisor(
+            settings, checkpoint, self.metrics, self.admission, self._launcher, recorder
+        )
         self.given_up, self._built = self.supervisor.given_up, True
         return checkpoint
 
@@ -61,6 +66,7 @@ class EngineBackend(Backend):
         if self._built:
             await self.supervisor.stop()
             await self._preparer.close()
+        await self._launcher.close()
 
     async def generate(self, request: Request, emit: Emit) -> None:
         prepared = await self._preparer.prepare(request)

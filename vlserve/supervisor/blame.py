@@ -86,8 +86,8 @@ class Blame:
         alone = len(sites) == 1
         accused = None
         for seq, site in sites.items():
+            again = self.expects(seq, site, cause)
             record = self._records.setdefault(seq, _Record())
-            again = record.cause == cause and _overlap(record.site, site)
             if not outside:
                 record.lone_faults += alone
                 record.shared_faults += not alone
@@ -99,6 +99,11 @@ class Blame:
                 accused = seq
             record.site, record.cause, record.alone, record.outside = site, cause, alone, outside
         return accused
+
+    def expects(self, seq: int, site: Site, cause: str) -> bool:
+        """Whether this would be the very fault for which the sequence is on probation."""
+        record = self._records.get(seq)
+        return record is not None and record.cause == cause and _overlap(record.site, site)
 
     def convict(self, seq: int) -> None:
         """Its faults are explained, so they count against neither the server nor its neighbours."""

@@ -1,13 +1,14 @@
-"""One engine process, from its start to its post-mortem."""
+"""Engine processes, from their start to their post-mortem. `engine.process` is the other side."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from vlserve.channel import CallbackChannel
 from vlserve.children import describe_exit, import_path, is_frozen, shielded
@@ -16,23 +17,118 @@ from vlserve.messages import FromEngine
 STACK_WAIT = 0.5
 EXIT_WAIT = 10.0
 POLL = 0.01
+RESERVED_DESCRIPTORS = 12
 
 
-class EngineProcess:
-    def __init__(self, receive: Callable[[FromEngine], None]) -> None:
-        self.channel = CallbackChannel(FromEngine, receive)
-        self._socket, theirs = socket.socketpair()
-        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
-        fds = (theirs.fileno(), self._stacks.fileno())
+class _Reserve:
+    """Descriptors held back, so that an engine can be replaced when all others are in use."""
+
+    def __init__(self) -> None:
+        self._held: list[int] = []
+
+    @contextlib.contextmanager
+    def spent(self) -> Iterator[None]:
+        """For work that does not await, so that no connection is accepted meanwhile."""
+        self.release()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                while len(self._held) < RESERVED_DESCRIPTORS:
+                    self._held.append(os.open(os.devnull, os.O_RDONLY))
+
+    def release(self) -> None:
+        while self._held:
+            os.close(self._held.pop())
+
+
+class _Zygote:
+    """Our own child. It forks each engine or, where the model cannot be forked, becomes one."""
+
+    def __init__(self) -> None:
+        self.forks = False  # known from its first engine on
+        self.control, theirs = socket.socketpair()
+        self.control.setblocking(False)
+        self.stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
+        fds = (theirs.fileno(), self.stacks.fileno())
         with theirs, shielded():
             # -P: a `vlserve` folder in the working directory must not stand in for this package.
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "vlserve.engine.process", *map(str, fds)],
                 pass_fds=fds,
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": import_path()},
             )
-        self.pid = self._process.pid
+
+    @property
+    def exited(self) -> bool:
+        return self.process.poll() is not None
+
+    async def kill(self) -> None:
+        self.process.kill()
+        self.control.close()
+        self.stacks.close()
+        await _until(lambda: self.exited, EXIT_WAIT)
+
+
+class Launcher:
+    """Keeps what the next engine need not do again: on a CPU its load, elsewhere its imports."""
+
+    def __init__(self) -> None:
+        self._reserve = _Reserve()
+        self._next: _Zygote | None = None
+
+    def warm(self) -> None:
+        """Begin the next engine's imports. If that cannot be done now, `launch` tries again."""
+        with contextlib.suppress(OSError), self._reserve.spent():
+            self._next = self._next or _Zygote()
+
+    async def launch(self, receive: Callable[[FromEngine], None]) -> "EngineProcess":
+        """Raises `OSError` when the machine has no room for a process."""
+        if self._next is not None and self._next.exited:
+            await self.discard()
+        with self._reserve.spent():
+            self._next = self._next or _Zygote()
+            engine = EngineProcess(self._next, self._reserve, receive)
+        await engine.connect()
+        return engine
+
+    def started(self, engine: "EngineProcess", pid: int) -> None:
+        """An engine has said which process it is."""
+        assert self._next is not None
+        engine.pid = pid
+        self._next.forks = pid != self._next.process.pid
+        if not self._next.forks:
+            self._next = None
+            self.warm()
+
+    async def discard(self) -> None:
+        """The next engine starts from nothing."""
+        if (zygote := self._next) is not None:
+            self._next = None
+            await zygote.kill()
+
+    async def close(self) -> None:
+        await self.discard()
+        self._reserve.release()
+
+
+class EngineProcess:
+    def __init__(
+        self, zygote: _Zygote, reserve: _Reserve, receive: Callable[[FromEngine], None]
+    ) -> None:
+        self.channel = CallbackChannel(FromEngine, receive)
+        self.loads = not zygote.forks
+        # Until a fork has said its own, a signal can only go to the zygote.
+        self.pid = zygote.process.pid
+        self._zygote = zygote
+        self._reserve = reserve
+        self._code: int | None = None
+        zygote.stacks.truncate(0)
+        zygote.stacks.seek(0)
+        self._socket, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(ConnectionError):  # It shows as the engine's death.
+            socket.send_fds(zygote.control, [b"e"], [theirs.fileno()])
 
     async def connect(self) -> None:
         loop = asyncio.get_running_loop()
@@ -40,37 +136,53 @@ class EngineProcess:
 
     @property
     def exited(self) -> bool:
-        return self._process.poll() is not None
+        """A fork ends with its zygote."""
+        if self._code is None:
+            try:
+                self._code = int(self._zygote.control.recv(16))
+            except (OSError, ValueError):
+                self._code = self._zygote.process.poll()
+        return self._code is not None
 
     @property
     def frozen(self) -> bool:
-        return is_frozen(self.pid)
+        with self._reserve.spent():
+            return is_frozen(self.pid)
 
     async def cause_of_death(self) -> str:
-        await self._until(lambda: self.exited, EXIT_WAIT)
-        code = self._process.returncode
-        return "a closed channel" if code is None else describe_exit(code)
+        await self._exit()
+        return "a closed channel" if self._code is None else describe_exit(self._code)
 
     async def stacks(self) -> str:
         """Every thread's Python stack: now, or as a fatal signal found them."""
-        fd = self._stacks.fileno()
+        fd = self._zygote.stacks.fileno()
         if not self.exited:
-            self._process.send_signal(signal.SIGUSR1)
-            self._process.send_signal(signal.SIGCONT)
-            await self._until(lambda: os.fstat(fd).st_size > 0, STACK_WAIT)
+            self._signal(signal.SIGUSR1)
+            self._signal(signal.SIGCONT)
+            await _until(lambda: os.fstat(fd).st_size > 0, STACK_WAIT)
             await asyncio.sleep(5 * POLL)  # the dump takes many writes
         return os.pread(fd, 1 << 20, 0).decode(errors="replace")
 
     async def kill(self) -> None:
         """Waits for the exit, since the next engine needs this one's memory."""
-        self._process.kill()
         self.channel.close()
-        self._stacks.close()
-        await self._until(lambda: self.exited, EXIT_WAIT)
+        self._signal(signal.SIGKILL)
+        await self._exit()
+        if self._code is None or self.pid == self._zygote.process.pid:
+            await self._zygote.kill()
 
-    @staticmethod
-    async def _until(done: Callable[[], bool], seconds: float) -> None:
-        for _ in range(round(seconds / POLL)):
-            if done():
-                return
-            await asyncio.sleep(POLL)
+    def _signal(self, number: int) -> None:
+        if not self.exited:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    async def _exit(self) -> None:
+        self._zygote.process.send_signal(signal.SIGCONT)  # a stopped one would report nothing
+        await _until(lambda: self.exited, EXIT_WAIT)
+
+
+async def _until(done: Callable[[], bool], seconds: float) -> None:
+    for _ in range(round(seconds / POLL)):
+        if done():
+            return
+        await asyncio.sleep(POLL)

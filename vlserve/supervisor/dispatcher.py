@@ -38,7 +38,8 @@ class Observer(Protocol):
 class Verdict:
     fault: Fault  # with its steps and suspects filled in
     suspects: list[Generation]
-    accused: Generation | None  # to be convicted once a canary has passed
+    accused: Generation | None = None  # to be convicted once a canary has passed
+    repeat: bool = False  # every suspect has met this very fault before
 
 
 class Dispatcher:
@@ -67,10 +68,15 @@ class Dispatcher:
         self._resumed = True
         self._feed()
 
-    def add(self, generation: Generation, *, canary: bool = False) -> None:
+    def try_canary(self, canary: Generation) -> None:
+        """It waits for nothing, and shares no step."""
+        self.open[canary.seq] = canary
+        self._submit(canary, isolated=True)
+
+    def add(self, generation: Generation) -> None:
         self.open[generation.seq] = generation
         self.blame.recall(generation)
-        if canary or (self._resumed and not self._one_by_one):
+        if self._resumed and not self._one_by_one:
             self._submit(generation)
         else:
             self._feed()
@@ -157,6 +163,7 @@ class Dispatcher:
         left = [known[seq] for seq in sites if seq in known and seq not in self.open]
         for generation in left:
             self.blame.recall(generation)
+        repeat = all(self.blame.expects(seq, site, cause) for seq, site in sites.items())
         accused = self.blame.fault(now, sites, cause, outside=outside, in_step=in_step)
         for generation in left:
             self.blame.adjourn(generation)
@@ -172,7 +179,7 @@ class Dispatcher:
         self._steps.clear()
         self._left.clear()
         suspects = [known[seq] for seq in fault.seqs if seq in known]
-        return Verdict(fault, suspects, None if accused is None else known.get(accused))
+        return Verdict(fault, suspects, None if accused is None else known.get(accused), repeat)
 
     def _scene(self, fault: Fault, known: dict[int, Generation]) -> tuple[Phase, dict[int, Site]]:
         """What the engine was doing, and who may have broken it, at which tokens."""
@@ -206,7 +213,7 @@ class Dispatcher:
         for generation in unsent:
             self._submit(generation)
 
-    def _submit(self, generation: Generation) -> None:
+    def _submit(self, generation: Generation, isolated: bool = False) -> None:
         assert self._send is not None
         seq = generation.seq
         submit = Submit(
@@ -215,7 +222,7 @@ class Dispatcher:
             generation.params,
             tuple(generation.output),
             generation.background,
-            self.blame.isolated(seq),
+            isolated or self.blame.isolated(seq),
         )
         self._sent[seq] = None
         self._unread[seq] = generation

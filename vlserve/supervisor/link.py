@@ -27,12 +27,12 @@ from vlserve.messages import (
     Taking,
 )
 from vlserve.spec import Checkpoint
-from vlserve.supervisor.child import EngineProcess
+from vlserve.supervisor.child import EngineProcess, Launcher
 from vlserve.supervisor.dispatcher import Dispatcher
-from vlserve.supervisor.generation import Generation
 
 # Importing torch or compiling a kernel gives no sign of life for longer than a step may.
 LOAD_SILENCE = 600.0
+SHORTAGE_WAIT = 2.0  # for the machine to have memory or descriptors again
 
 
 class Listener(Protocol):
@@ -57,39 +57,43 @@ class Failure:
 
 
 class EngineLink:
-    def __init__(self, listener: Listener, dispatcher: Dispatcher) -> None:
+    def __init__(self, listener: Listener, dispatcher: Dispatcher, launcher: Launcher) -> None:
         self._listener = listener
         self._dispatcher = dispatcher
-        self._process = EngineProcess(self._receive)
-        self.pid = self._process.pid
+        self._launcher = launcher
+        self._process: EngineProcess  # once `start` has launched it
+        self._launched = False
         self._capacity: Capacity | None = None
         self._last_words: Failure | None = None
         self._over = False  # whatever the engine says from here on is ignored
         self._silence = 0.0
         self._wake = asyncio.Event()
 
+    @property
+    def pid(self) -> int | None:
+        known = self._launched and (self._process.loads or self._capacity is not None)
+        return self._process.pid if known else None
+
     async def start(self, settings: Settings, checkpoint: Checkpoint) -> Capacity | Failure:
-        await self._process.connect()
+        try:
+            self._process, self._launched = await self._launcher.launch(self._receive), True
+        except OSError as error:
+            await asyncio.sleep(SHORTAGE_WAIT)
+            fault = Fault(kind="death", detail=f"no process could be made ({error.strerror})")
+            return Failure(fault, "shortage", outside=True)
         self._process.channel.on_close = self._wake.set
         self._process.channel.send(Start(settings, checkpoint))
-        failure = await self._watch(lambda: self._capacity is not None)
+        failure = await self.watch(lambda: self._capacity is not None)
         if failure is not None:
             return failure
         assert self._capacity is not None
         self._dispatcher.attach(self._process.channel.send)
         return self._capacity
 
-    async def failure(self) -> Failure:
-        failure = await self._watch(lambda: False)
-        assert failure is not None
-        return failure
-
-    async def failure_before(self, generation: Generation) -> Failure | None:
-        return await self._watch(lambda: generation.seq not in self._dispatcher.open)
-
     async def kill(self) -> None:
         self._over = True
-        await self._process.kill()
+        if self._launched:
+            await self._process.kill()
 
     def _receive(self, message: FromEngine) -> None:
         if self._over:
@@ -109,7 +113,8 @@ class EngineLink:
             case Idle(load):
                 self._listener.loaded(load)
                 self._wake.set()
-            case Ready(capacity):
+            case Ready(capacity, pid):
+                self._launcher.started(self._process, pid)
                 self._capacity = capacity
                 self._wake.set()
             case Refused(reason):
@@ -122,7 +127,8 @@ class EngineLink:
         self._last_words, self._over = failure, True
         self._wake.set()
 
-    async def _watch(self, done: Callable[[], bool]) -> Failure | None:
+    async def watch(self, done: Callable[[], bool]) -> Failure | None:
+        """The engine's failure, or None if `done` comes true first."""
         loop = asyncio.get_running_loop()
         period = min(1.0, self._dispatcher.watchdog.timeout / 10)
         exited = False
@@ -147,9 +153,8 @@ class EngineLink:
     def _advance(self, seconds: float, period: float) -> Fault | None:
         self._silence += seconds
         if self._capacity is None:
-            if self._silence > (
-                self._dispatcher.watchdog.timeout if self._process.frozen else LOAD_SILENCE
-            ):
+            slow = self._process.loads and not self._process.frozen
+            if self._silence > (LOAD_SILENCE if slow else self._dispatcher.watchdog.timeout):
                 return Fault(kind="hang", detail=f"loading stood still for {self._silence:.0f} s")
             return None
         if self._silence > period:

@@ -25,5 +25,8 @@ class Recorder(Protocol):
     def released(self, seq: int, outcome: FinishReason | ApiError | None) -> None:
         """The sequence has ended. With no outcome, it was cancelled."""
 
-    async def write_bundle(self, fault: Fault) -> Path | None:
-        """Write what is known at the moment of the call; None if bundles are off or it failed."""
+    async def write_bundle(self, fault: Fault, known: Path | None = None) -> Path | None:
+        """Write what is known at the moment of the call; None if bundles are off or it failed.
+
+        A bundle that holds this fault already, `known` or another, may be returned in its place.
+        """

@@ -16,10 +16,15 @@ from vlserve.spec import Checkpoint
 from vlserve.supervisor import canary
 from vlserve.supervisor.admission import Admission, Quarantine
 from vlserve.supervisor.blame import MAX_RESTARTS, RESTART_WINDOW
+from vlserve.supervisor.child import Launcher
 from vlserve.supervisor.dispatcher import Dispatcher, Verdict
+from vlserve.supervisor.errors import BrokeEngine
+from vlserve.supervisor.features import Features, features_of, find_broken, name
 from vlserve.supervisor.generation import Generation, Origin
 from vlserve.supervisor.link import EngineLink, Failure
+from vlserve.supervisor.outages import Outage, Outages
 from vlserve.supervisor.recorder import Recorder
+from vlserve.supervisor.reports import Reports, naming
 from vlserve.types import Prompt, SamplingParams
 
 log = logging.getLogger(__name__)
@@ -28,7 +33,13 @@ Status = Literal["starting", "ok", "recovering", "draining", "failed"]
 # New engines get this many tries at the canary, and more when they are killed or frozen.
 START_ATTEMPTS = 2
 OUTSIDE_ATTEMPTS = 5
-PHASES = {"intake": "while taking in a request", "step": "in a step", "between": "between steps"}
+# After a kill, the new engine idles for this long. Kills come in bursts, as when memory is short,
+# and two that met one request at the same token would look like its doing.
+SETTLE_SECONDS = 0.3
+
+
+class _GivingUp(Exception):
+    """Nothing can be served. The message says why."""
 
 
 class Supervisor:
@@ -40,6 +51,7 @@ class Supervisor:
         checkpoint: Checkpoint,
         metrics: Metrics,
         admission: Admission,
+        launcher: Launcher,
         recorder: Recorder | None = None,
     ) -> None:
         self.given_up = asyncio.Event()
@@ -52,7 +64,10 @@ class Supervisor:
         self.status: Status = "starting"
         self._dispatcher = Dispatcher(settings.watchdog_timeout, self)
         self._admission = admission
+        self._launcher = launcher
         self._quarantine = Quarantine()
+        self._outages = Outages()
+        self._reports = Reports(metrics, recorder)
         self._seqs = itertools.count(1)
         self._link: EngineLink | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -60,11 +75,18 @@ class Supervisor:
 
     def health(self) -> dict[str, Any]:
         pid = self._link.pid if self._link else None
-        return {"status": self.status, "engine_pid": pid, "restarts": self.restarts}
+        health: dict[str, Any] = {
+            "status": self.status,
+            "engine_pid": pid,
+            "restarts": self.restarts,
+        }
+        if refused := sorted(name(outage.features) for outage in self._outages):
+            health["refused"] = refused
+        return health
 
     async def start(self) -> None:
         """Returns when requests can be served, or raises `UsageError`."""
-        if failure := await self._launch(image=False):
+        if failure := await self._launch():
             if failure.fault.stack:
                 log.error("The engine failed while starting.", extra={"stack": failure.fault.stack})
             raise UsageError(failure.explain_start())
@@ -85,7 +107,7 @@ class Supervisor:
         if self.status not in ("ok", "recovering"):
             raise _unavailable(f"The server is not taking requests: its status is {self.status}.")
         generation = self._generation(origin, prompt, params, background)
-        if refusal := self._misfit(generation) or self._quarantine.refusal(generation):
+        if refusal := self._refusal(generation):
             raise refusal
         self._admission.take(prompt, background)
         self._dispatcher.add(generation)
@@ -100,7 +122,7 @@ class Supervisor:
     def released(self, generation: Generation) -> None:
         if self._recorder:
             self._recorder.released(generation.seq, generation.outcome)
-        if generation.origin.endpoint != canary.ENDPOINT:
+        if not _is_canary(generation):
             self._admission.release(generation.prompt, generation.background)
 
     def planned(self, step: Step) -> None:
@@ -117,8 +139,8 @@ class Supervisor:
             self._metrics.out_of_memory.inc()
             log.warning("A step ran out of memory; its work is retried in smaller steps.")
         self.loaded(result.load)
-        for generation, sample in self._dispatcher.stepped(result):
-            self._spawn(self._fail_row(generation, sample, result.index))
+        if failed := self._dispatcher.stepped(result):
+            self._fail_rows(failed, result.index)
 
     def loaded(self, load: Load) -> None:
         if self.status == "ok":
@@ -128,11 +150,15 @@ class Supervisor:
     # Recovery.
 
     async def _supervise(self) -> None:
-        reason = None
         try:
-            while reason is None:
+            while True:
                 assert self._link is not None
-                reason = await self._recover(await self._link.failure())
+                if failure := await self._link.watch(self._test_is_due):
+                    await self._recover(failure)
+                elif outage := self._outages.due(time.monotonic()):
+                    await self._test_again(outage)
+        except _GivingUp as error:
+            reason = str(error)
         except Exception:
             log.exception("The supervisor failed.")
             reason = "its supervisor failed"
@@ -142,106 +168,177 @@ class Supervisor:
         await self._kill()
         self.given_up.set()
 
-    async def _recover(self, failure: Failure) -> str | None:
-        """Replace the engine and resume every request, or return the reason for giving up."""
+    async def _recover(self, failure: Failure, tested: Outage | None = None) -> bool:
+        """Replace the engine and resume every request. True if a canary was among the suspects."""
         began = time.monotonic()
         self.status = "recovering"
         self.load = Load(waiting=self.load.waiting)
         self._metrics.loaded(self.load, self.load)
-        verdict, bundle = await self._examine(failure)
+        verdict, bundle = await self._examine(failure, tested and tested.bundle)
         if self._dispatcher.blame.too_many_restarts():
-            return f"the engine failed over {MAX_RESTARTS} times in {RESTART_WINDOW:.0f} s"
-        accused = verdict.accused
-        for attempt in itertools.count(1):
-            self.restarts += 1
-            self._metrics.restarts.inc()
-            relapse = await self._launch(image=bool(accused and accused.prompt.spans))
-            if relapse is None:
-                break
-            await self._examine(relapse)
-            if attempt >= (OUTSIDE_ATTEMPTS if relapse.outside else START_ATTEMPTS):
-                return f"a new engine cannot serve the simplest request ({relapse.fault.detail})"
-        if accused is not None:
-            self._convict(accused, verdict.fault, bundle)
+            raise _GivingUp(
+                f"the engine failed over {MAX_RESTARTS} times in {RESTART_WINDOW:.0f} s"
+            )
+        await self._replace(failure)
+        if verdict.accused is not None:
+            await self._judge(verdict.accused, verdict.fault, bundle)
         self._resume()
         seconds = time.monotonic() - began
         self._metrics.restart_seconds.observe(seconds)
         count = len(self._dispatcher.open)
         log.info("The engine restarted in %.1f s; requests resumed: %d.", seconds, count)
-        return None
+        return any(map(_is_canary, verdict.suspects))
 
-    async def _examine(self, failure: Failure) -> tuple[Verdict, Path | None]:
+    async def _examine(
+        self, failure: Failure, known: Path | None = None
+    ) -> tuple[Verdict, Path | None]:
+        """End the engine. A fault of a canary goes by the bundle `known`, if there is one."""
         verdict = self._dispatcher.fail(
             failure.fault, failure.cause, time.monotonic(), outside=failure.outside
         )
-        bundle = await self._report(verdict.fault, verdict.suspects)
-        for generation in list(self._dispatcher.open.values()):
-            if generation.origin.endpoint == canary.ENDPOINT:
-                generation.cancel()
+        canaries = list(filter(_is_canary, verdict.suspects))
+        bundle = await self._reports.file(verdict, known if canaries else None)
+        for generation in canaries:
+            self._dispatcher.blame.convict(generation.seq)
+        for generation in list(filter(_is_canary, self._dispatcher.open.values())):
+            generation.cancel()
         await self._kill()
         return verdict, bundle
 
-    async def _launch(self, image: bool) -> Failure | None:
-        """Start an engine and put a canary through it."""
-        self._link = link = EngineLink(self, self._dispatcher)
-        ready = await link.start(self._settings.without_secrets(), self._checkpoint)
+    async def _replace(self, failure: Failure) -> None:
+        """Start engines until one serves the plain canary."""
+        for attempt in itertools.count(1):
+            self.restarts += 1
+            self._metrics.restarts.inc()
+            if (relapse := await self._launch(SETTLE_SECONDS * attempt * failure.outside)) is None:
+                return
+            failure = relapse
+            await self._examine(relapse)
+            if attempt >= (OUTSIDE_ATTEMPTS if relapse.outside else START_ATTEMPTS):
+                detail = relapse.fault.detail
+                raise _GivingUp(f"a new engine cannot serve the simplest request ({detail})")
+            if not relapse.outside or attempt == OUTSIDE_ATTEMPTS - 1:
+                await self._launcher.discard()  # The fault may be in what was kept.
+
+    async def _launch(self, settle: float = 0) -> Failure | None:
+        """Start an engine and put the plain canary through it."""
+        self._link = EngineLink(self, self._dispatcher, self._launcher)
+        ready = await self._link.start(self._settings.without_secrets(), self._checkpoint)
         if isinstance(ready, Failure):
             return ready
         self.capacity, self.load = ready, Load()
         if self._recorder:
             self._recorder.started(ready)
-        vision = self._checkpoint.vision if image else None
-        prompt = canary.canary_prompt(vision, ready.max_model_len)
-        origin = Origin(canary.ENDPOINT, canary.ENDPOINT)
-        generation = self._generation(origin, prompt, canary.PARAMS, background=False)
-        self._dispatcher.add(generation, canary=True)
-        # Non-finite logits pass: the engine ran, and each request will get its own error.
-        return await link.failure_before(generation)
+        await asyncio.sleep(settle)
+        return await self._try(Features())
 
-    def _convict(self, accused: Generation, fault: Fault, bundle: Path | None) -> None:
-        message = _fault_message(f"This request broke the engine ({fault.kind}).", bundle)
+    async def _try(self, features: Features) -> Failure | None:
+        """Non-finite logits pass: the engine ran, and each request will get its own error."""
+        assert self._link is not None
+        origin = Origin(canary.ENDPOINT, canary.ENDPOINT)
+        prompt = canary.canary_prompt(
+            features, self._checkpoint.vision, self.capacity.max_model_len
+        )
+        generation = self._generation(origin, prompt, canary.canary_params(features), False)
+        self._dispatcher.try_canary(generation)
+        return await self._link.watch(lambda: generation.seq not in self._dispatcher.open)
+
+    async def _judge(self, accused: Generation, fault: Fault, bundle: Path | None) -> None:
+        """Is it this request that breaks the engine, or any request with one of its features?"""
+        downtime = 0.0
+
+        async def breaks(features: Features) -> bool:
+            nonlocal downtime
+            for _ in range(2):  # A kill or a freeze counts only when it comes back.
+                began = time.monotonic()
+                if (failure := await self._try(features)) is None:
+                    return False
+                await self._examine(failure, bundle)
+                await self._replace(failure)
+                downtime = time.monotonic() - began
+                if not failure.outside:
+                    break
+            return True
+
+        broken = await find_broken(features_of(accused.prompt, accused.params), breaks)
+        self._dispatcher.blame.convict(accused.seq)
+        if broken is not None:
+            self._refuse(Outage(broken, fault.kind, bundle), downtime)
+            return
+        message = naming(bundle, f"This request broke the engine ({fault.kind}).")
         log.error("Request %s is convicted of the fault.", accused.origin.request_id)
         self._metrics.convictions.inc()
         self._quarantine.add(accused, message)
-        self._dispatcher.blame.convict(accused.seq)
-        self._dispatcher.end(accused, ApiError(500, "engine_fault", message))
+        self._dispatcher.end(accused, BrokeEngine(message))
+
+    def _refuse(self, outage: Outage, downtime: float) -> None:
+        outage.back_off(time.monotonic(), downtime)
+        self._outages.begin(outage)
+        feature = name(outage.features)
+        self._metrics.refused(feature).set(1)
+        log.error("%s breaks the engine, and is refused for %.0f s.", feature, outage.pause)
+
+    def _test_is_due(self) -> bool:
+        return self._outages.due(time.monotonic()) is not None
+
+    async def _test_again(self, outage: Outage) -> None:
+        """A canary takes the risk, so that no client's request has to."""
+        began = time.monotonic()
+        if (failure := await self._try(outage.features)) is None:
+            self._outages.end(outage)
+            self._metrics.refused(name(outage.features)).set(0)
+            log.info("%s works again.", name(outage.features))
+            return
+        # The canary may first have waited for a seat, which held up no one.
+        began = max(began, time.monotonic() - self._dispatcher.watchdog.since_progress)
+        if await self._recover(failure, outage):
+            self._refuse(outage, time.monotonic() - began)
 
     def _resume(self) -> None:
         for generation in list(self._dispatcher.open.values()):
-            if refusal := self._misfit(generation) or self._quarantine.refusal(generation):
+            if refusal := self._refusal(generation):
                 self._dispatcher.end(generation, refusal)
         self.status = "ok"
         self._metrics.loaded(self.load, self.load)
         self._dispatcher.resume()
 
-    async def _fail_row(self, generation: Generation, sample: Sample, step: int) -> None:
-        """One row of a step failed, which takes no restart."""
-        if sample.error == "grammar":
-            message = "The output constraint could not be followed to its end. Simplify it."
-            self._dispatcher.end(generation, invalid(message))
-            return
-        message = "This request made the model's logits non-finite."
-        try:
-            if generation.origin.endpoint != canary.ENDPOINT:
-                seqs = (generation.seq,)
-                fault = Fault(
-                    kind="non_finite", detail="non-finite logits", steps=(step,), seqs=seqs
-                )
-                message = _fault_message(message, await self._report(fault, [generation]))
-        finally:
-            self._dispatcher.end(generation, ApiError(500, "engine_fault", message))
+    def _fail_rows(self, failed: list[tuple[Generation, Sample]], step: int) -> None:
+        """Rows of a step failed, which takes no restart."""
+        spoilt = []
+        for generation, sample in failed:
+            if sample.error == "grammar":
+                message = "The output constraint could not be followed to its end. Simplify it."
+                self._dispatcher.end(generation, invalid(message))
+            elif _is_canary(generation):
+                generation.cancel()
+            else:
+                spoilt.append(generation)
+        if spoilt:
+            # A request fails as a whole, so its other choices need not come to the same fault.
+            origins = {id(generation.origin) for generation in spoilt}
+            others = [g for g in self._dispatcher.open.values() if id(g.origin) in origins]
+            for generation in others:
+                self._dispatcher.withdraw(generation)
+            self._spawn(self._fail_non_finite(spoilt, others, step))
 
-    async def _report(self, fault: Fault, suspects: list[Generation]) -> Path | None:
-        """One bundle, one count and one log entry for each fault."""
-        self._metrics.faults.labels(fault.kind).inc()
-        bundle = await self._recorder.write_bundle(fault) if self._recorder else None
-        ids = ", ".join(dict.fromkeys(g.origin.request_id for g in suspects)) or "none"
-        log.error(
-            "Engine fault (%s) %s: %s. Requests: %s. Bundle: %s",
-            *(fault.kind, PHASES[fault.phase], fault.detail, ids, bundle or "none"),
-            extra={"stack": fault.stack},
+    async def _fail_non_finite(
+        self, spoilt: list[Generation], others: list[Generation], step: int
+    ) -> None:
+        seqs, bundle = tuple(generation.seq for generation in spoilt), None
+        fault = Fault(kind="non_finite", detail="non-finite logits", steps=(step,), seqs=seqs)
+        try:
+            bundle = await self._reports.file(Verdict(fault, spoilt))
+        finally:
+            message = naming(bundle, "This request made the model's logits non-finite.")
+            for generation in spoilt + others:
+                self._dispatcher.end(generation, ApiError(500, "engine_fault", message))
+
+    def _refusal(self, generation: Generation) -> ApiError | None:
+        return (
+            self._misfit(generation)
+            or self._quarantine.refusal(generation)
+            or self._outages.refusal(generation.prompt, generation.params, time.monotonic())
         )
-        return bundle
 
     def _misfit(self, generation: Generation) -> ApiError | None:
         """The last guard of the engine's limits, which may also shrink at a restart."""
@@ -281,5 +378,5 @@ def _unavailable(message: str) -> ApiError:
     return ApiError(503, "unavailable", message)
 
 
-def _fault_message(message: str, bundle: Path | None) -> str:
-    return f"{message} Its crash bundle is {bundle.name}." if bundle else message
+def _is_canary(generation: Generation) -> bool:
+    return generation.origin.endpoint == canary.ENDPOINT
