@@ -5,11 +5,12 @@ VENV ?= .venv
 # The version that the tests run against. The package itself takes 2.11 onward.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+HAS_GPU := $(shell nvidia-smi --list-gpus > /dev/null 2>&1 && echo yes)
 INSTALLED_FROM := pyproject.toml setup.py $(wildcard vlserve/kernels/cpu/native/*)
 
 .PHONY: serve test lint
 
-serve: $(VENV)/.installed
+serve: $(VENV)/.installed $(if $(HAS_GPU),$(VENV)/.cuda)
 	$(BIN)/vlserve serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.installed-dev
@@ -26,10 +27,16 @@ $(VENV)/.torch:
 	$(BIN)/pip install --quiet '$(TORCH)'
 	touch $@
 
+# Naming torch each time holds it in place, and Triton at the version that this torch goes with.
 $(VENV)/.installed: $(VENV)/.torch $(INSTALLED_FROM)
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+$(VENV)/.cuda: $(VENV)/.installed
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[cuda]' || \
+		echo "FlashInfer does not install here, so Triton's attention will serve."
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.torch $(INSTALLED_FROM)
-	$(BIN)/pip install --quiet --editable '.[dev,ray]'
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,ray]'
 	touch $@ $(VENV)/.installed

@@ -23,6 +23,7 @@ KERNELS = {
     "paged_prefill",
     "paged_decode",
 }
+SAMPLER = {"penalize", "mask", "draw"}
 
 
 def run(*flags):
@@ -47,13 +48,14 @@ def test_without_a_gpu_or_weights_every_back_end_has_its_rows(tmp_path):
     for name in ("triton", *(f"cpu-{name}" for name in cpu.instruction_sets())):
         for kernel in KERNELS | {"vision_attention_16", "attention_invariance"}:
             assert rows[f"{name}/{kernel}"] == "pass"
+    assert {rows[f"triton/{kernel}"] for kernel in SAMPLER} == {"pass"}
     assert rows["flashinfer/paged_decode"] == rows["triton/graph_replay"] == "skip"
 
 
 def test_real_shapes_compile_in_bfloat16_for_a100_and_h100_within_shared_memory():
     rows = report("--compile-for", "sm_80", "--compile-for", "sm_90")
     assert set(rows.values()) == {"pass"}
-    kernels = KERNELS | {f"vision_attention_{size}" for size in (64, 72, 80)}
+    kernels = KERNELS | SAMPLER | {f"vision_attention_{size}" for size in (64, 72, 80)}
     assert rows.keys() >= {f"triton-sm_{arch}/{kernel}" for arch in (80, 90) for kernel in kernels}
 
 

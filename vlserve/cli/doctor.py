@@ -52,9 +52,12 @@ def doctor(architectures: tuple[str, ...], model: str | None, device: str, as_js
             click.echo(f"{key:<18} {value}")
         click.echo()
     rows = []
-    for row in chain(
-        *compiled or (diagnosis.cpu_checks(shapes), diagnosis.gpu_checks(where, shapes))
-    ):
+    parts = compiled or (
+        diagnosis.machine_checks(where, device),
+        diagnosis.cpu_checks(shapes),
+        diagnosis.gpu_checks(where, shapes),
+    )
+    for row in chain(*parts):
         rows.append(row)
         if not as_json:
             status = click.style(row.status, fg=COLOURS[row.status])

@@ -17,6 +17,7 @@ from vlserve.engine.runner.graphs import DecodeGraphs
 from vlserve.engine.runner.memory import size
 from vlserve.errors import UsageError
 from vlserve.kernels import cpu, select
+from vlserve.kernels.gpu import machine
 from vlserve.kernels.reference import Kernels
 from vlserve.kernels.samples import Inputs, Shapes
 from vlserve.kernels.selfcheck import Check, checks, summarize
@@ -80,6 +81,20 @@ def environment(device: torch.device) -> dict[str, str]:
 def chosen(device: torch.device, shapes: Shapes, stored: str) -> dict[str, str]:
     """What `vlserve serve` would use."""
     return select.choose(Settings(device=str(device)), shapes, stored, lambda: None).describe()
+
+
+def machine_checks(device: torch.device, asked: str) -> Iterator[Row]:
+    """What only a card needs is no failure where there is none to use."""
+    unusable = machine.unusable_card() if device.type == "cpu" and asked == "auto" else None
+    if unusable:
+        yield Row("gpu/usable", "fail", unusable)
+    for name, problem in machine.triton_needs().items():
+        if problem is None:
+            yield Row(f"triton/{name}", "pass", "")
+        else:
+            yield Row(
+                f"triton/{name}", "fail" if unusable or device.type == "cuda" else "skip", problem
+            )
 
 
 def cpu_checks(shapes: Shapes) -> Iterator[Row]:

@@ -10,6 +10,7 @@ import torch
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.kernels import cpu
+from vlserve.kernels.gpu import machine
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.kernels.reference import Kernels
 from vlserve.kernels.samples import Shapes
@@ -45,6 +46,9 @@ def choose(settings: Settings, shapes: Shapes, stored: str, tick: Callable[[], N
     device = choose_device(settings.device)
     asked = settings.attention_backend
     refusals: dict[str, str] = {}
+    if device.type == "cuda" and asked != "torch":
+        for problem in filter(None, machine.triton_needs().values()):
+            log.warning("Triton's kernels may fail: %s", problem)
     for name in PREFERENCE[device.type] if asked == "auto" else (asked,):
         try:
             kernels = create(name, device, settings, shapes, stored)
@@ -85,6 +89,8 @@ def verify(kernels: Kernels, shapes: Shapes, deterministic: bool, repair: bool) 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and (cause := machine.unusable_card()):
+            log.warning("USING THE CPU, as this machine's NVIDIA card cannot be used: %s", cause)
     if name == "cpu":
         return torch.device("cpu")
     kind, colon, index = name.partition(":")
@@ -92,7 +98,8 @@ def choose_device(name: str) -> torch.device:
         raise UsageError(f"--device {name} is not one of auto, cpu, cuda and cuda:N")
     if not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else "this torch was built without CUDA"
-        raise UsageError(f"--device {name} cannot be used: {cause}; use --device cpu")
+        cause = machine.unusable_card() or f"{cause}; use --device cpu"
+        raise UsageError(f"--device {name} cannot be used: {cause}")
     number, count = int(index or 0), torch.cuda.device_count()
     if number >= count:
         raise UsageError(f"--device {name} does not exist: the last is cuda:{count - 1}")
