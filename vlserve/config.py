@@ -44,6 +44,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     max_num_seqs: Count = 128
     max_num_batched_tokens: Count | None = None
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"  # the last two are the same
     kv_cache_memory_bytes: Count | None = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
     block_size: Literal[16, 32, 64, 128] = 16

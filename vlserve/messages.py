@@ -211,6 +211,7 @@ class Load(Struct, frozen=True, array_like=True):
     image_hits: int = 0
     drafted: int = 0
     drafts_accepted: int = 0
+    drafts: int = 0  # the two before count tokens
 
 
 class Stepped(Struct, frozen=True, tag=True):

@@ -50,6 +50,7 @@ class Metrics:
             "prefix_hits": counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache."),
             "image_queries": counter("vllm:mm_cache_queries", "Images or tiles looked up."),
             "image_hits": counter("vllm:mm_cache_hits", "Images or tiles already encoded."),
+            "drafts": counter("vllm:spec_decode_num_drafts", "Runs of guessed tokens."),
             "drafted": counter("vllm:spec_decode_num_draft_tokens", "Guessed tokens that ran."),
             "drafts_accepted": counter("vllm:spec_decode_num_accepted_tokens", "Right guesses."),
         }

@@ -51,6 +51,7 @@ def test_without_the_library_the_reference_serves_and_the_log_says_why(no_librar
             "--attention-backend cpu cannot be used: there is no native",
         ),
         ({"quantization": "int8"}, "int8 needs the cpu back end"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8 is for GPUs"),
         ({"deterministic": True}, "cannot honour --deterministic"),
         ({"attention_backend": "triton"}, "needs an NVIDIA GPU, or TRITON_INTERPRET=1"),
         ({"attention_backend": "flashinfer"}, "needs an NVIDIA GPU"),

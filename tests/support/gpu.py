@@ -28,9 +28,11 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 NARROW_DTYPES = ("bfloat16", "float16") if ON_GPU else ("float16",)
 
 
-def back_end(name, shapes, dtype, deterministic=False):
+def back_end(name, shapes, dtype, deterministic=False, **settings):
     """None if it is absent, or not made for these shapes."""
-    settings = Settings(dtype=dtype, deterministic=deterministic)
+    settings = Settings(
+        dtype=dtype, deterministic=deterministic, attention_backend=name, **settings
+    )
     try:
         return select.create(name, DEVICE, settings, shapes, dtype)
     except select.Broken:

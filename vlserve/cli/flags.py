@@ -36,6 +36,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
         ),
         "max_num_seqs": Flag("N", "Sequences that run at once."),
         "max_num_batched_tokens": Flag("TOKENS", "Tokens in one step. Default: by device."),
+        "kv_cache_dtype": Flag(None, "On a GPU, fp8 holds twice the tokens, less exactly."),
         "kv_cache_memory_bytes": Flag("BYTES", "The KV cache's size. Default: by free memory."),
         "gpu_memory_utilization": Flag("FRACTION", "The share of the GPU's memory to use."),
         "block_size": Flag(None, "Tokens in a block of the KV cache."),

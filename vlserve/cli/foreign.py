@@ -127,7 +127,6 @@ FOREIGN = {
     ),
     **_only("data-parallel-size dp-size", "1", "use --replicas"),  # one copy needs no Ray
     **_only("cpu-offload-gb", r"0(\.0)?", "weights stay on their device. Use a smaller model"),
-    **_only("kv-cache-dtype", "auto", "the cache follows --dtype. Leave it out"),
     **_only("logprobs-mode", "raw_logprobs", "scores are the model's own. Leave it out"),
     **_only("max-logprobs", "1?[0-9]|20", "a request gets 20 alternatives at most"),
     **_only(

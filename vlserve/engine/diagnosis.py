@@ -7,6 +7,7 @@ from functools import partial
 from importlib import metadata
 from typing import Literal, NamedTuple
 
+import msgspec
 import torch
 from msgspec import structs
 
@@ -18,7 +19,7 @@ from vlserve.engine.runner.memory import size
 from vlserve.errors import UsageError
 from vlserve.kernels import cpu, select
 from vlserve.kernels.gpu import machine
-from vlserve.kernels.reference import Kernels
+from vlserve.kernels.reference import FP8, Kernels
 from vlserve.kernels.samples import Inputs, Shapes
 from vlserve.kernels.selfcheck import Check, checks, summarize
 from vlserve.layers.layer import Room
@@ -118,7 +119,9 @@ def gpu_checks(device: torch.device, shapes: Shapes) -> Iterator[Row]:
         # The interpreter's time grows with the heads, and they are all alike.
         shapes = dataclasses.replace(shapes, vision_heads=min(shapes.vision_heads, 2))
         dtypes, suffix = ["float16"], " interpreted"
-    formats = [*((dtype, False) for dtype in dtypes), (dtypes[0], True)]
+    formats = [msgspec.convert({"dtype": dtype}, Settings) for dtype in dtypes]
+    formats.append(structs.replace(formats[0], deterministic=True))
+    formats.append(structs.replace(formats[0], kv_cache_dtype="fp8"))
     yield from _gpu_rows("triton", formats, suffix, device, shapes)
     # Each format is another build of minutes.
     yield from _gpu_rows("flashinfer", formats[:1], suffix, device, shapes)
@@ -142,12 +145,11 @@ def compile_checks(architecture: str, shapes: Shapes) -> Iterator[Row]:
             return None
         return f"{max(kernels.shared_bytes) / 1024:.0f} of {SHARED_MEMORY[capability]} KiB shared"
 
-    variants = [
-        Variant(
-            _label("bfloat16", fixed), CompilingKernels(capability, torch.bfloat16, fixed), False
-        )
-        for fixed in (False, True)
-    ]
+    variants = []
+    for fixed, cache in ((False, torch.bfloat16), (True, torch.bfloat16), (False, FP8)):
+        kernels = CompilingKernels(capability, torch.bfloat16, fixed)
+        kernels.cache_dtype = cache
+        variants.append(Variant(_label(kernels, fixed), kernels, False))
     return _rows(f"triton-{architecture}", variants, shapes, build)
 
 
@@ -173,14 +175,14 @@ def check_graphs(kernels: Kernels, shapes: Shapes, card: CudaDevice) -> float:
 
 
 def _gpu_rows(
-    name: str, formats: list[tuple[str, bool]], suffix: str, device: torch.device, shapes: Shapes
+    name: str, formats: list[Settings], suffix: str, device: torch.device, shapes: Shapes
 ) -> Iterator[Row]:
     variants = []
     try:
-        for dtype, fixed in formats:
-            settings = structs.replace(Settings(), dtype=dtype, deterministic=fixed)
-            kernels = select.create(name, device, settings, shapes, dtype)
-            variants.append(Variant(_label(dtype, fixed) + suffix, kernels, fixed))
+        for own in formats:
+            settings, fixed = structs.replace(own, attention_backend=name), own.deterministic
+            kernels = select.create(name, device, settings, shapes, own.dtype)
+            variants.append(Variant(_label(kernels, fixed) + suffix, kernels, fixed))
     except select.Unavailable as error:
         # One that is installed and does not start is broken, not absent.
         status: Literal["fail", "skip"] = "fail" if isinstance(error, select.Broken) else "skip"
@@ -208,7 +210,7 @@ def _rows(
     trials: dict[str, dict[str, Trial]] = {}
     for label, kernels, deterministic in variants:
         for check in checks(kernels, shapes, deterministic):
-            if check.name.startswith(prefix):
+            if check.name.startswith("paged" if kernels.cache_dtype == FP8 else prefix):
                 trials.setdefault(check.name, {})[label] = partial(attempt, check, kernels, shapes)
     return (_row(f"{name}/{kernel}", by_label) for kernel, by_label in trials.items())
 
@@ -232,5 +234,6 @@ def _error(error: float) -> str:
     return f"{error:.0e}" if error else "exact"
 
 
-def _label(dtype: str, deterministic: bool) -> str:
-    return f"{dtype} deterministic" if deterministic else dtype
+def _label(kernels: Kernels, deterministic: bool) -> str:
+    cache = " with an fp8 cache" if kernels.cache_dtype == FP8 else ""
+    return kernels.describe()["dtype"] + (" deterministic" if deterministic else "") + cache

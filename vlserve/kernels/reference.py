@@ -35,6 +35,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "sigmoid": torch.sigmoid,
 }
+FP8 = torch.float8_e4m3fn
+LARGEST_FP8 = torch.finfo(FP8).max
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -56,6 +58,7 @@ class Kernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.cache_dtype = dtype  # or `FP8`, which holds keys and values with no scale
         # Called after each bounded piece of a long operation, for the watchdog.
         self.tick: Callable[[], None] = lambda: None
         # Long work takes this many rows at a time, to bound its memory and to keep ticking.
@@ -68,7 +71,8 @@ class Kernels:
 
     def describe(self) -> dict[str, str]:
         dtype = str(self.dtype).removeprefix("torch.")
-        return {"device": str(self.device), "backend": self.name, "dtype": dtype}
+        cache = {"kv_cache_dtype": "fp8"} if self.cache_dtype == FP8 else {}
+        return {"device": str(self.device), "backend": self.name, "dtype": dtype, **cache}
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype).contiguous()
@@ -135,13 +139,13 @@ class Kernels:
 
     def cache_bytes(self, kv_heads: int, head_dim: int) -> int:
         """For one token in one layer."""
-        return 2 * kv_heads * head_dim * self.dtype.itemsize
+        return 2 * kv_heads * head_dim * self.cache_dtype.itemsize
 
     def allocate_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_dim: int
     ) -> LayerCache:
-        shape = (blocks, block_size, kv_heads, head_dim)
-        keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for _ in "kv")
+        shape, dtype = (blocks, block_size, kv_heads, head_dim), self.cache_dtype
+        keys, values = (torch.empty(shape, dtype=dtype, device=self.device) for _ in "kv")
         return LayerCache(keys, values, block_size)
 
     def prepare(self, batch: Batch, heads: Heads, cache: LayerCache) -> None:
@@ -154,8 +158,9 @@ class Kernels:
         q, k, v = self._split(qkv, heads)
         written = batch.slots >= 0
         slots = batch.slots[written].long()
-        cache.keys.flatten(0, 1)[slots] = rotate(k, batch.rotation)[written]
-        cache.values.flatten(0, 1)[slots] = v[written]
+        for kept, new in ((cache.keys, rotate(k, batch.rotation)), (cache.values, v)):
+            new = new.clamp(-LARGEST_FP8, LARGEST_FP8).to(FP8) if kept.dtype == FP8 else new
+            kept.flatten(0, 1)[slots] = new[written]
         return rotate(q, batch.rotation)
 
     def paged_attention(self, q: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
@@ -166,7 +171,9 @@ class Kernels:
             spans, batch.lengths.tolist(), batch.block_tables, strict=True
         ):
             blocks = table[: -(-length // cache.block_size)].long()
-            k, v = (x[blocks].flatten(0, 1)[:length] for x in (cache.keys, cache.values))
+            k, v = (
+                x[blocks].flatten(0, 1)[:length].to(q.dtype) for x in (cache.keys, cache.values)
+            )
             for rows in self.slabs(start, stop):
                 count, seen = rows.stop - rows.start, length - (stop - rows.stop)
                 visible = torch.ones(count, seen, dtype=torch.bool, device=q.device)

@@ -12,7 +12,7 @@ from vlserve.errors import UsageError
 from vlserve.kernels import cpu
 from vlserve.kernels.gpu import machine
 from vlserve.kernels.gpu.base import GpuKernels
-from vlserve.kernels.reference import Kernels
+from vlserve.kernels.reference import FP8, Kernels
 from vlserve.kernels.samples import Shapes
 from vlserve.kernels.selfcheck import checks, summarize
 from vlserve.spec import Checkpoint
@@ -130,6 +130,19 @@ def create(
     name: str, device: torch.device, settings: Settings, shapes: Shapes, stored: str
 ) -> Kernels:
     """One back end, not yet checked, or `Unavailable`. `stored` is the weights' own format."""
+    if settings.kv_cache_dtype == "auto":
+        return _create(name, device, settings, shapes, stored)
+    # On a CPU only the reference has it, and that is too slow to be chosen unasked.
+    if name == "cpu" or (device.type == "cpu" and settings.attention_backend == "auto"):
+        raise Unavailable(f"--kv-cache-dtype {settings.kv_cache_dtype} is for GPUs; leave it out")
+    kernels = _create(name, device, settings, shapes, stored)
+    kernels.cache_dtype = FP8
+    return kernels
+
+
+def _create(
+    name: str, device: torch.device, settings: Settings, shapes: Shapes, stored: str
+) -> Kernels:
     if name == "cpu":
         return _native(device, settings)
     if settings.quantization:

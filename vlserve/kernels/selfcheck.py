@@ -23,13 +23,15 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
-from vlserve.kernels.reference import Kernels
+from vlserve.kernels.reference import FP8, Kernels
 from vlserve.kernels.samples import Advance, Inputs, Shapes, Span, overrides
 from vlserve.spec import Activation
 
 # The largest error of any row, relative to that row's length: a few roundings of each format.
 # With integer products, attention and the cache are in a 16-bit float format.
 TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2, "int16": 2e-2, "int8": 6e-2}
+# Of attention over 8-bit floats. A key that is rounded once more may land on the next of them.
+FP8_CACHE_TOLERANCE = 6e-2
 SAMPLED_VOCABULARY = 9008
 
 
@@ -45,11 +47,13 @@ class Check:
 
     def compare(self, kernels: Kernels, shapes: Shapes) -> float:
         """The error, if it is within the tolerance. Otherwise `Mismatch`, or the kernel's own."""
-        reference = Kernels(torch.device("cpu"), torch.float32)
+        reference, limit = Kernels(torch.device("cpu"), torch.float32), tolerance(kernels)
+        if kernels.cache_dtype == FP8 and "paged_attention" in self.suspects:
+            reference.cache_dtype, limit = FP8, FP8_CACHE_TOLERANCE
         with torch.inference_mode():
             actual = self.run(Inputs(kernels, shapes, kernels.dtype))
             expected = self.run(Inputs(reference, shapes, kernels.dtype))
-        return require_close(actual, expected, tolerance(kernels))
+        return require_close(actual, expected, limit)
 
 
 class Invariance(Check):

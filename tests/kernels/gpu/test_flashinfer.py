@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from vlserve.kernels.interface import Batch, LayerCache
-from vlserve.kernels.reference import Kernels
+from vlserve.kernels.reference import FP8, Kernels
 from vlserve.kernels.samples import Shapes
 from vlserve.kernels.selfcheck import Check, attend
 
@@ -39,12 +39,12 @@ class Wrapper:
             args = (torch.arange(len(args[0]), dtype=torch.int32), *args)
         assert self.kind == DECODE or options["causal"]
         assert all(tensor.dtype == torch.int32 for tensor in args[:4])
-        self.planned, self.dtype = args, options["q_data_type"]
+        self.planned, self.dtypes = args, (options["q_data_type"], options["kv_data_type"])
 
     def run(self, q, cache):
         self.calls.append((self, "run", (q, cache), {}))
         queries, starts, pages, last, heads, kv_heads, head_dim, page_size = self.planned
-        assert (q.shape[1:], q.dtype) == ((heads, head_dim), self.dtype)
+        assert q.shape[1:] == (heads, head_dim) and (q.dtype, cache[0].dtype) == self.dtypes
         assert cache[0].shape[1:] == (page_size, kv_heads, head_dim)
         assert last.min() >= 1 and last.max() <= page_size and starts[-1] == len(pages)
         counts = starts.diff()
@@ -81,13 +81,20 @@ def make(backend):
 
 
 def step(kernels, spans):
-    Check("", (), lambda inputs: attend(inputs, spans)).compare(kernels, SHAPES)
+    Check("", ("paged_attention",), lambda inputs: attend(inputs, spans)).compare(kernels, SHAPES)
 
 
 @pytest.mark.parametrize("spans", [MIXED, DECODES])
 def test_page_tables_name_the_slots_that_the_reference_reads(backend, spans):
     step(make(backend), spans)
     assert backend.calls[-1][0].kind == (PREFILL if spans is MIXED else DECODE)
+
+
+def test_a_cache_of_8_bit_floats_is_planned_as_one(backend):
+    kernels = make(backend)
+    kernels.cache_dtype = FP8
+    step(kernels, MIXED)
+    assert backend.calls[-1][0].dtypes == (torch.float16, FP8)
 
 
 def test_blocks_held_beyond_a_sequences_length_are_left_out(backend):

@@ -82,6 +82,7 @@ class Scheduler:
             self._image_hits,
             self.speculation.drafted,
             self.speculation.accepted,
+            self.speculation.drafts,
         )
 
     def check(self) -> None:

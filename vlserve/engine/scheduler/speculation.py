@@ -27,7 +27,7 @@ class Speculation:
         self._sequences = sequences
         # The drafts in flight. Until they are judged, no one knows where their sequences go on.
         self.pending: dict[int, Draft] = {}
-        self.drafted = self.accepted = 0
+        self.drafts = self.drafted = self.accepted = 0
 
     def extend(self, chunks: list[Chunk], tokens: int) -> list[Chunk]:
         """The chunks with their drafts, which take at most `tokens` of the step's budget."""
@@ -52,6 +52,7 @@ class Speculation:
             self._sequences[chunk.seq].speculates = False
             return []
         right = len(samples) - 1
+        self.drafts += 1
         self.drafted += len(chunk.draft)
         self.accepted += right
         if not self.pending[chunk.seq].predicted:

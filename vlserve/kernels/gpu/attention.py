@@ -9,6 +9,8 @@ loaded: they may hold NaN, which a weight of zero would not cancel.
 import triton
 import triton.language as tl
 
+from vlserve.kernels.gpu import fp8
+
 # A decode is not split into pieces shorter than this.
 MIN_SPAN = tl.constexpr(128)
 # A tile looks for its run among this many at a time.
@@ -57,10 +59,11 @@ def _attend_pages(
         blocks = tl.load(table + columns // PAGE, live, 0).to(tl.int64)
         offsets = (blocks * PAGE + columns % PAGE)[:, None] * STRIDE + dims[None, :]
         mask = live[:, None] & (dims < DIM)[None, :]
-        scores = tl.dot(q, tl.trans(tl.load(keys + offsets, mask, 0.0)), input_precision="ieee")
+        k = fp8.load(keys + offsets, mask, q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         scores = tl.where(columns[None, :] <= positions[:, None], scores, float("-inf"))
         weights, decay, peak, total = _softmax_step(scores, peak, total, scale)
-        v = tl.load(values + offsets, mask, 0.0)
+        v = fp8.load(values + offsets, mask, q.dtype)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
     return out / total[:, None], peak + tl.log2(total)
 

@@ -22,6 +22,7 @@ class CompilingKernels(TritonKernels):
 
     def __init__(self, capability: int, dtype: torch.dtype, deterministic: bool) -> None:
         super().__init__(torch.device("cpu"), dtype, deterministic)
+        self.capability = capability
         self.target = GPUTarget("cuda", capability, 32)
         self.backend = make_backend(self.target)
         self.shared_bytes: list[int] = []  # for each launch

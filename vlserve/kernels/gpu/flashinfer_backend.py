@@ -90,7 +90,7 @@ class FlashInferKernels(TritonKernels):
             self.stage(table.last_page_lengths),
         )
         shape = (heads.queries, heads.kv, heads.dim, cache.block_size)
-        types = {"q_data_type": self.dtype, "kv_data_type": self.dtype}
+        types = {"q_data_type": self.dtype, "kv_data_type": cache.keys.dtype}
         # A decode wrapper writes every plan into one pinned buffer, and does not wait for the
         # last plan's copy out of it. That copy heads the previous step, so this wait is short.
         self._plan_copied.synchronize()

@@ -7,6 +7,8 @@ Arithmetic is in float32. No sum crosses a token, so none depends on the batch.
 import triton
 import triton.language as tl
 
+from vlserve.kernels.gpu import fp8
+
 
 @triton.jit
 def norm(
@@ -81,8 +83,8 @@ def _rotate(
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
         low *= scale * tl.load(weight + dims, dims < HALF, 0.0).to(tl.float32)
         high *= scale * tl.load(weight + HALF + dims, dims < HALF, 0.0).to(tl.float32)
-    tl.store(target + offsets, low * cos - high * sin, mask)
-    tl.store(target + offsets + HALF, high * cos + low * sin, mask)
+    tl.store(target + offsets, fp8.stored(low * cos - high * sin, target), mask)
+    tl.store(target + offsets + HALF, fp8.stored(high * cos + low * sin, target), mask)
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -105,7 +107,7 @@ def rotate_and_cache(
         _rotate(row + Q_WIDTH, target, cos, sin, k_weight, eps, KV_HEADS, KV_ROWS, HALF)
         columns = tl.arange(0, KV_ROWS * 2 * PADDED)
         v = tl.load(row + Q_WIDTH + KV_WIDTH + columns, columns < KV_WIDTH)
-        tl.store(values + slot * KV_WIDTH + columns, v, columns < KV_WIDTH)
+        tl.store(values + slot * KV_WIDTH + columns, fp8.stored(v, values), columns < KV_WIDTH)
 
 
 @triton.jit

@@ -36,6 +36,7 @@ STATE_COLUMNS = 32  # of a state's matrix, in one program's registers
 SHORTEST_SCAN = 8
 SCANNED_ROWS = 32
 VOCABULARY_TILE = 8192
+FIRST_WITH_FP8 = 89  # compute capability
 
 
 class TritonKernels(GpuKernels):
@@ -52,9 +53,11 @@ class TritonKernels(GpuKernels):
         self.deterministic = deterministic
         if deterministic:
             self.replaceable = frozenset()
-        self.multiprocessors = 1
+        self.multiprocessors, self.capability = 1, 0
         if device.type == "cuda":
-            self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+            card = torch.cuda.get_device_properties(device)
+            self.multiprocessors = card.multi_processor_count
+            self.capability = 10 * card.major + card.minor
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         kernel[grid](*args, **constants)
@@ -123,7 +126,7 @@ class TritonKernels(GpuKernels):
         half = heads.dim // 2
         self.launch(
             rowwise.rotate_and_cache, (len(qkv),),
-            qkv.contiguous(), queries, cache.keys, cache.values, batch.slots,
+            qkv.contiguous(), queries, *_as_bytes(cache), batch.slots,
             batch.rotation.cos.contiguous(), batch.rotation.sin.contiguous(), *norms,
             HEADS=heads.queries, ROWS=_padded(heads.queries),
             KV_HEADS=heads.kv, KV_ROWS=_padded(heads.kv),
@@ -145,6 +148,9 @@ class TritonKernels(GpuKernels):
             self._decode(q, out, cache, batch)
         return out.flatten(1)
 
+    def _readable(self, cache: LayerCache) -> tuple[Tensor, Tensor]:
+        return (cache.keys, cache.values) if self.capability >= FIRST_WITH_FP8 else _as_bytes(cache)
+
     def _prefill(
         self, q: Tensor, out: Tensor, cache: LayerCache, batch: Batch, shortest: int
     ) -> None:
@@ -154,7 +160,7 @@ class TritonKernels(GpuKernels):
         rows, columns = self._attention_tile(padded)
         self.launch(
             attention.paged_prefill, (tokens * group // rows + seqs, kv_heads),
-            q, cache.keys, cache.values, out, batch.query_starts, batch.lengths,
+            q, *self._readable(cache), out, batch.query_starts, batch.lengths,
             batch.block_tables, batch.block_tables.stride(0), seqs, _scale(dim),
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, PADDED=padded, PAGE=cache.block_size,
             ROWS=rows, COLUMNS=columns, SHORTEST=shortest,
@@ -173,7 +179,7 @@ class TritonKernels(GpuKernels):
         masses = q.new_empty(seqs, heads, splits, dtype=torch.float32)
         self.launch(
             attention.paged_decode, (seqs, kv_heads, splits),
-            q, cache.keys, cache.values, pieces, masses, batch.query_starts, batch.lengths,
+            q, *self._readable(cache), pieces, masses, batch.query_starts, batch.lengths,
             batch.block_tables, batch.block_tables.stride(0), _scale(dim),
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, PADDED=padded, PAGE=cache.block_size,
             ROWS=_padded(group, SMALLEST_TILE), COLUMNS=columns, num_stages=3,
@@ -351,6 +357,13 @@ class TritonKernels(GpuKernels):
         if self.dtype == torch.float32:
             return (32, 32) if dim <= 128 else (16, 16)
         return (128, 64) if dim <= 128 else (64, 32)
+
+
+def _as_bytes(cache: LayerCache) -> tuple[Tensor, Tensor]:
+    """A cache of 8-bit floats as bytes, and any other as it is."""
+    if cache.keys.itemsize > 1:
+        return cache.keys, cache.values
+    return cache.keys.view(torch.uint8), cache.values.view(torch.uint8)
 
 
 def _tiles(size: int, tile: int) -> int:
