@@ -86,10 +86,11 @@ def _write(
 def _thumbnail(data: bytes) -> tuple[str, str] | None:
     """A data URL and the image's size. The stored bytes themselves never reach the page."""
     try:
-        image = decoders.open_document(data).render(0)
+        document = decoders.open_document(data)
+        image, pages = document.render(0), len(document)
     except Exception:  # Refused requests are recorded too, and decoders raise many things.
         return None
-    size = f"{image.width} x {image.height}"
+    size = f"{image.width} x {image.height}" + (f", 1 of {pages} pages" if pages > 1 else "")
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     file = io.BytesIO()
     image.save(file, "JPEG", quality=75)

@@ -7,9 +7,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import KEY, PHONE, overflow, pick, png, send
+from tests.support.media import encode, noise
 from tests.support.server import environment, wait_for
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> &amp;"
@@ -71,6 +73,21 @@ def test_picked_pasted_and_dropped_images_show_their_grid_and_cost(page):
     page.get_by_label("Image detail").select_option("low")
     expect(page.locator(".cost")).to_have_text(["16 tokens", "16 tokens"])
     expect(page.locator(".shape").first).to_have_text("300×200 px, 4×4 grid")
+
+
+@pytest.mark.parametrize(("name", "kind"), [("scan.pdf", "PDF"), ("SCAN.TIF", "TIFF")])
+def test_every_page_of_a_document_is_counted_and_sent(page, name, kind):
+    pages = [noise(100, 100, seed) for seed in range(3)]
+    pick(page, encode(pages[0], kind, save_all=True, append_images=pages[1:]), name, "")
+    page.get_by_label("Image detail").select_option("low")
+    expect(page.locator("figcaption")).to_contain_text("48 tokens3 pages, the first")
+    expect(page.locator("figure")).to_contain_text(name)
+    page.get_by_role("button", name="View code").click()
+    assert len(page.locator("#snippet").inner_text()) < 800
+    page.keyboard.press("Escape")
+    with page.expect_request("**/chat/completions") as sent:
+        expect(send(page, "[[say:Read]]").locator(".text")).to_have_text("Read")
+    assert sent.value.post_data_json["messages"][0]["content"][0]["file"]["filename"] == name
 
 
 def test_stop_ends_the_work_and_keeps_the_text_while_load_is_shown(page, server):

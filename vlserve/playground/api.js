@@ -4,9 +4,10 @@
 export const ROOT = new URL("..", import.meta.url);
 
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  constructor(message, status = 0, code = null) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -30,7 +31,7 @@ export async function call(path, body, signal) {
   if (!response.ok) {
     const reply = await response.json().catch(() => null);
     const message = reply?.error?.message ?? `The server answered ${response.status}.`;
-    throw new ApiError(message, response.status);
+    throw new ApiError(message, response.status, reply?.error?.code);
   }
   return response;
 }

@@ -33,7 +33,8 @@ function python(base, body, keyed) {
 }
 
 function shortened(body) {
-  const shorten = (name, value) => (name === "url" ? `${value.slice(0, SHOWN_URL_LENGTH)}…` : value);
+  const shorten = (name, value) =>
+    ["url", "file_data"].includes(name) ? `${value.slice(0, SHOWN_URL_LENGTH)}…` : value;
   return JSON.parse(JSON.stringify(body, shorten));
 }
 

@@ -1,9 +1,10 @@
-// An attached image, with the grid that the model lays over it and its cost in tokens.
+// An attached image or document, with the grid that the model lays over it and its cost in tokens.
 
 import { call } from "./api.js";
 import { $, element, number } from "./dom.js";
 
 const FINE_CELLS = 100;
+const PAGED = /[./](pdf|tiff?)$/i; // a name or a media type
 // How the server names a part of a message in an error.
 const PLACE = /messages\[(\d+)\]\.content\[(\d+)\](?:\.\w+)*/;
 const owners = new WeakMap();
@@ -18,6 +19,7 @@ export function blame(message, body) {
 export class Picture {
   node = $("picture").content.firstElementChild.cloneNode(true);
   #url;
+  #paged;
   #detail = "auto";
   #asked = 0;
 
@@ -25,13 +27,14 @@ export class Picture {
   static read(file, onRemove) {
     return new Promise((resolve, reject) => {
       const reader = new FileReader();
-      reader.onload = () => resolve(new Picture(file.name, reader.result, onRemove));
+      reader.onload = () => resolve(new Picture(file, reader.result, onRemove));
       reader.onerror = () => reject(reader.error);
       reader.readAsDataURL(file);
     });
   }
 
-  constructor(name, url, onRemove) {
+  constructor({ name, type }, url, onRemove) {
+    this.#paged = PAGED.test(name) || PAGED.test(type);
     this.name = name;
     this.#url = url;
     const image = this.#find("img");
@@ -43,7 +46,9 @@ export class Picture {
 
   get part() {
     const detail = this.#detail === "auto" ? {} : { detail: this.#detail };
-    const part = { type: "image_url", image_url: { url: this.#url, ...detail } };
+    const part = this.#paged
+      ? { type: "file", file: { filename: this.name, file_data: this.#url, ...detail } }
+      : { type: "image_url", image_url: { url: this.#url, ...detail } };
     owners.set(part, this);
     return part;
   }
@@ -57,9 +62,9 @@ export class Picture {
       .then((response) => response.json())
       .catch((error) => ({ error }));
     if (turn !== this.#asked) return;
-    if (images?.length) return this.#show(images[0]);
+    if (images?.length) return this.#paged ? this.#showPages(images) : this.#show(images[0]);
     this.#draw(1, 1);
-    if (error?.status === 400 && PLACE.test(error.message)) {
+    if (error?.status === 400 && (PLACE.test(error.message) || error.code === "context_length_exceeded")) {
       this.#caption("Cannot be used", error.message.replace(/^messages\S*: /, ""), true);
     } else {
       // Behind a gateway, the engine may have no /tokenize, or one that describes no images.
@@ -75,6 +80,14 @@ export class Picture {
     this.#draw(rows, cols);
     const cells = tiled ? `${cols}×${rows} tiles + overview` : `${cols}×${rows} grid`;
     this.#caption(`${number(tokens)} tokens`, `${width}×${height} px, ${cells}`);
+  }
+
+  #showPages(pages) {
+    const [{ width, height }] = pages;
+    const tokens = pages.reduce((sum, page) => sum + page.tokens, 0);
+    const count = pages.length === 1 ? "1 page of" : `${pages.length} pages, the first`;
+    this.#setShape(width, height);
+    this.#caption(`${number(tokens)} tokens`, `${count} ${width}×${height} px`);
   }
 
   #draw(rows, cols) {
