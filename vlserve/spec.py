@@ -68,6 +68,7 @@ class TextSpec(Struct, frozen=True, kw_only=True):
     qk_norm: bool = False
     tied_embeddings: bool = False
     rotary_dim: int | None = None  # how much of a head rotates, if not all of it
+    rotates_neighbours: bool = False  # a pair is two adjacent elements, not one from each half
     recurrent: RecurrentSpec | None = None
     experts: ExpertSpec | None = None
 

@@ -91,6 +91,7 @@ class FusedLayer:
     down: Linear
     gate: Linear | None = None  # its sigmoid scales attention's result
     router: Router | None = None  # with it, `up` and `down` hold experts
+    result_norms: tuple[Norm, Norm] | None = None  # after `out`, and after a dense `down`
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,8 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 class Kernels:
     """Activations are contiguous [tokens, features] tensors of `dtype`.
 
-    What a method returns as the input of a product (a norm, attention, an activated product) is
-    only ever passed on to `linear` or `logits`, so a back end may keep it in a narrower type.
+    What a method returns as the input of a product (attention, an activated product) is
+    only ever passed on to `linear`, so a back end may keep it in a narrower type.
     """
 
     name = "torch"

@@ -24,5 +24,5 @@ def as_fused(layer: Layer[Any]) -> FusedLayer | None:
     gate = mixer.gate if isinstance(mixer, GatedAttention) else None
     fused = FusedLayer(*mixing, layer.mlp_norm, mlp.up, "silu", mlp.down, gate)
     if isinstance(mlp, Experts):
-        return replace(fused, router=mlp.router)
-    return replace(fused, activation=mlp.activation)
+        return None if layer.result_norms else replace(fused, router=mlp.router)
+    return replace(fused, activation=mlp.activation, result_norms=layer.result_norms)

@@ -59,6 +59,8 @@ class Layer(Generic[Where]):
     mlp_norm: Norm
     mlp: FeedForward
     ranks: Ranks = SINGLE  # that share the mixer and the MLP, each for a partial result
+    # Of the mixer's result and of the MLP's, before each is added to the residual stream.
+    result_norms: tuple[Norm, Norm] | None = None
 
     @property
     def parameters(self) -> int:
@@ -74,7 +76,11 @@ def run_layers(
         if index:
             hidden, x = kernels.add_norm(hidden, x, layer.mixer_norm)
         x = layer.ranks.sum(layer.mixer(x, where))
+        if layer.result_norms:
+            x = kernels.norm(x, layer.result_norms[0])
         hidden, x = kernels.add_norm(hidden, x, layer.mlp_norm)
         x = layer.ranks.sum(layer.mlp(x))
+        if layer.result_norms:
+            x = kernels.norm(x, layer.result_norms[1])
         kernels.tick()
     return hidden + x

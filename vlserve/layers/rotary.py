@@ -41,14 +41,18 @@ def text_rotary(spec: TextSpec, device: torch.device) -> Rotary:
     return Rotary(F.pad(frequencies, (0, still)), axes + [0] * still, device)
 
 
-def head_order(spec: TextSpec) -> Tensor:
-    """An order for the elements of query and key heads, whose products do not depend on it.
+def head_order(spec: TextSpec) -> Tensor | None:
+    """An order for the elements of query and key heads in which the kernels rotate the right pairs.
 
-    A partial rotation pairs the halves of a head's first part. The kernels pair its own halves.
+    The kernels pair a head's halves. A model may pair neighbours, or rotate only a head's first
+    part. The product of a query and a key does not depend on the order. None keeps it.
     """
-    rotated = spec.rotary_dim or spec.head_dim
-    parts = torch.arange(spec.head_dim).split([rotated, spec.head_dim - rotated])
-    return torch.cat([part.view(2, -1) for part in parts], dim=1).flatten()
+    if spec.rotary_dim is None and not spec.rotates_neighbours:
+        return None
+    count = spec.rotary_dim or spec.head_dim
+    rotated, still = torch.arange(count), torch.arange(count, spec.head_dim)
+    pairs = rotated.view(-1, 2).T if spec.rotates_neighbours else rotated.view(2, -1)
+    return torch.cat([pairs, still.view(2, len(still) // 2)], dim=1).flatten()
 
 
 def patch_rotary(theta: float, head_dim: int, device: torch.device) -> Rotary:

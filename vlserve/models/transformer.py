@@ -1,18 +1,28 @@
 """The `Model` of every family so far: embeddings, layers, a norm and a head, beside any tower."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from vlserve.errors import UsageError
-from vlserve.kernels.interface import Batch, FusedDecoder, Heads, LayerCache, LayerState, Norm
+from vlserve.kernels.interface import (
+    Batch,
+    FusedDecoder,
+    Heads,
+    LayerCache,
+    LayerState,
+    Linear,
+    Norm,
+)
 from vlserve.layers.attention import Attention
 from vlserve.layers.experts import load_experts
 from vlserve.layers.fused import as_fused
 from vlserve.layers.layer import FeedForward, Keeps, Layer, Mixer, Room, run_layers
+from vlserve.layers.linear import Matrix
 from vlserve.layers.recurrent import GatedDeltaNet
-from vlserve.layers.rotary import text_rotary
+from vlserve.layers.rotary import head_order, text_rotary
 from vlserve.layers.weights import Weights
 from vlserve.models.interface import ImageRows, Output
 from vlserve.models.tower import Tower
@@ -60,18 +70,31 @@ class Transformer:
     def load_mixer(self, weights: Weights, layer: str) -> Mixer[Batch]:
         spec, name = self.spec, f"{layer}.self_attn"
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        q, k, v = (
+            weights.matrix(f"{name}.{x}_proj", rows, spec.hidden_size, bias=spec.qkv_bias)
+            for x, rows in (("q", queries), ("k", keys), ("v", keys))
+        )
         return Attention(
             self.kernels,
-            weights.linear(qkv, spec.hidden_size, bias=spec.qkv_bias),
+            self.pack_qkv(q, k, v),
             self.load_heads(weights, name),
             weights.linear({f"{name}.o_proj": spec.hidden_size}, queries, bias=spec.out_bias),
         )
 
+    def pack_qkv(self, q: Matrix, k: Matrix, v: Matrix) -> Linear:
+        spec = self.spec
+        if (order := head_order(spec)) is not None:
+            rows = torch.arange(spec.heads)[:, None] * spec.head_dim + order
+            q = q.select("outputs", rows.flatten())
+            k = k.select("outputs", rows[: spec.kv_heads].flatten())
+        return q.join([k, v]).pack(self.kernels)
+
     def load_heads(self, weights: Weights, name: str) -> Heads:
         spec = self.spec
         parts = "qk" if spec.qk_norm else ""
-        norms = (self.load_norm(weights, f"{name}.{part}_norm", spec.head_dim) for part in parts)
+        norms = [self.load_norm(weights, f"{name}.{part}_norm", spec.head_dim) for part in parts]
+        if (order := head_order(spec)) is not None:
+            norms = [replace(norm, weight=norm.weight[order]) for norm in norms]
         return Heads(spec.heads, spec.kv_heads, spec.head_dim, *norms)
 
     def load_mlp(self, weights: Weights, layer: str) -> FeedForward:

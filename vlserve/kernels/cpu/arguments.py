@@ -102,6 +102,8 @@ def layer(source: FusedLayer) -> c.Layer:
         *(linear.weight.native for linear in (source.qkv, source.out, source.up, source.down)),
         activation=c.ACTIVATIONS[source.activation],
     )
+    if source.result_norms is not None:
+        native.out_norm, native.down_norm = (norm(x, width) for x in source.result_norms)
     if isinstance(mixer, Heads):
         native.heads, projected, mixed = heads(mixer), mixer.qkv_width, mixer.queries * mixer.dim
     else:

@@ -12,7 +12,7 @@ import torch  # noqa: F401
 
 log = logging.getLogger(__name__)
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 INSTRUCTION_SETS = ("avx512", "avx2")
 FOLDER = Path(__file__).parent / "native"
 LARGEST_HEAD = 256
@@ -86,6 +86,7 @@ class Layer(Structure):
         ("rule", DeltaRule),
         ("router", Router),
         ("activation", c_int),
+        *_fields(Norm, "out_norm down_norm"),
     ]
 
 

@@ -1,14 +1,11 @@
 """Qwen3.5's decoder: Gated DeltaNet in most layers, and gated attention in the rest."""
 
-from dataclasses import replace
-
 import torch
 
-from vlserve.kernels.interface import Batch, DeltaRule, Heads, Norm
+from vlserve.kernels.interface import Batch, DeltaRule, Norm
 from vlserve.layers.attention import GatedAttention
 from vlserve.layers.layer import Mixer
 from vlserve.layers.recurrent import GatedDeltaNet
-from vlserve.layers.rotary import head_order
 from vlserve.layers.weights import Weights
 from vlserve.models.qwen3_vl.model import Qwen3Tower
 from vlserve.models.transformer import Transformer, layer_number
@@ -51,15 +48,11 @@ class Qwen35(Transformer):
             weights.matrix(f"{name}.{x}_proj", rows, spec.hidden_size, bias=spec.qkv_bias)
             for x, rows in (("q", 2 * queries), ("k", keys), ("v", keys))
         )
-        order = head_order(spec)
         q_rows, gate_rows = torch.arange(2 * queries).view(spec.heads, 2, -1).unbind(1)
-        k = k.select("outputs", torch.arange(keys).view(spec.kv_heads, -1)[:, order].flatten())
-        norms = (self.load_norm(weights, f"{name}.{x}_norm", spec.head_dim) for x in "qk")
-        q_norm, k_norm = (replace(norm, weight=norm.weight[order]) for norm in norms)
         return GatedAttention(
             kernels,
-            q.select("outputs", q_rows[:, order].flatten()).join([k, v]).pack(kernels),
-            Heads(spec.heads, spec.kv_heads, spec.head_dim, q_norm, k_norm),
+            self.pack_qkv(q.select("outputs", q_rows.flatten()), k, v),
+            self.load_heads(weights, name),
             weights.linear({f"{name}.o_proj": spec.hidden_size}, queries, bias=spec.out_bias),
             q.select("outputs", gate_rows.flatten()).pack(kernels),
         )

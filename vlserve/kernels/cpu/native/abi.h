@@ -2,7 +2,7 @@
 #pragma once
 #include <cstdint>
 
-constexpr int ABI_VERSION = 3;
+constexpr int ABI_VERSION = 4;
 
 enum Status { OK, NO_MEMORY, BAD_BATCH };
 enum Format { FLOAT32, FLOAT32_FROM_BFLOAT16, BFLOAT16, INT16, INT8, CODES_4, CODES_8 };
@@ -61,6 +61,7 @@ struct Layer {
     DeltaRule rule;
     Router router;
     int32_t activation;
+    Norm out_norm, down_norm;  // of those products' results, before they are added
 };
 
 struct Cache {

@@ -19,7 +19,7 @@ public:
           batch(batch),
           length(run_length(batch.tokens, context.threads)),
           width(layers[0].qkv.inputs) {
-        int64_t widest = 0, held_size = 0, partial_size = 0;
+        int64_t widest = 0, held_size = 0, partial_size = 0, unnormed_size = 0;
         std::vector<const Linear*> linears;
         for (const Layer* layer = layers; layer < layers + count; layer++) {
             linears.insert(linears.end(), {&layer->qkv, &layer->out});
@@ -32,6 +32,7 @@ public:
                                 layer->down);
             }
             if (layer->gate.data) linears.push_back(&layer->gate);
+            if (layer->out_norm.weight || layer->down_norm.weight) unnormed_size = length * width;
             if (recurs(*layer) && recurrences.empty()) {
                 each_run([&](int first, int rows) {
                     recurrences.emplace_back(batch, first, rows);
@@ -53,6 +54,7 @@ public:
         between = scratch.take<float>(length * widest);
         held = scratch.take<float>(held_size);
         partials = scratch.take<float>(partial_size);
+        unnormed = scratch.take<float>(unnormed_size);
     }
 
     void run(Worker& worker, float* hidden, const Kept* kept) const {
@@ -66,7 +68,7 @@ public:
                 if (routes(layer)) return;
                 multiplier->run(worker, stream, rows, layer.mlp_norm, layer.up,
                                 {between, layer.activation});
-                multiplier->run(worker, between, rows, {}, layer.down, {stream, NONE, ADD});
+                add(worker, between, rows, layer.down, layer.down_norm, stream);
             });
             // All rows at once, so that each expert is read once.
             if (routes(layer)) {
@@ -100,14 +102,26 @@ private:
             multiplier->run(worker, stream, rows, layer.mixer_norm, layer.gate,
                             {between, SIGMOID, MULTIPLY});
         }
-        multiplier->run(worker, between, rows, {}, layer.out, {stream, NONE, ADD});
+        add(worker, between, rows, layer.out, layer.out_norm, stream);
     }
 
     void recur(Worker& worker, float* stream, int first, int rows, const Layer& layer,
                const State& state) const {
         multiplier->run(worker, stream, rows, layer.mixer_norm, layer.qkv, {between});
         recurrences[first / length].run(worker, between, layer.rule, state, partials, held);
-        multiplier->run(worker, held, rows, {}, layer.out, {stream, NONE, ADD});
+        add(worker, held, rows, layer.out, layer.out_norm, stream);
+    }
+
+    // Adds a product to the residual stream, after a norm if there is one.
+    void add(Worker& worker, const float* x, int rows, const Linear& linear, const Norm& norm,
+             float* stream) const {
+        if (!norm.weight) return multiplier->run(worker, x, rows, {}, linear, {stream, NONE, ADD});
+        multiplier->run(worker, x, rows, {}, linear, {unnormed});
+        worker.phase(rows, [&](int64_t r) {
+            float* row = unnormed + r * width;
+            normalize(row, width, norm, row);
+            for (int i = 0; i < width; i++) stream[r * width + i] += row[i];
+        });
     }
 
     const Layer* layers;
@@ -119,7 +133,7 @@ private:
     std::vector<Recurrence> recurrences;
     std::optional<Multiplier> multiplier;
     std::optional<Experts> experts;
-    float *between, *partials;
+    float *between, *partials, *unnormed;
     float* held;  // the queries of all tokens, or a run's results of the recurrence
 };
 
