@@ -1,4 +1,7 @@
-"""Run the scheduling and recovery simulation over many seeds."""
+"""Run the scheduling and recovery simulation over many seeds.
+
+On odd seeds the model has recurrent states, and on even ones it speculates.
+"""
 
 from collections import Counter
 
@@ -6,21 +9,23 @@ import click
 
 from tests.support.simulation import simulate
 
+REPORT_SEEDS = 1000
+
 
 @click.command(help=__doc__)
-@click.option("--seeds", default=100_000, show_default=True)
-@click.option("--first", default=0, show_default=True)
-@click.option("--recurrent", is_flag=True, help="The model also keeps states in slots.")
-def main(seeds: int, first: int, recurrent: bool) -> None:
+@click.option("--seeds", default=300_000, show_default=True, help="Stop before this seed.")
+@click.option("--first", default=0, show_default=True, help="Resume from this seed.")
+def main(seeds: int, first: int) -> None:
     totals: Counter[str] = Counter()
     failures = 0
-    for seed in range(first, first + seeds):
+    for seed in range(first, seeds):
         try:
-            totals += simulate(seed, recurrent)
+            totals += simulate(seed, recurrent=seed % 2 == 1)
         except Exception as error:
             failures += 1
             click.echo(f"seed {seed}: {error!r}")
-    click.echo(f"{seeds} seeds, {failures} failed: {dict(totals)}")
+        if (done := seed + 1) % REPORT_SEEDS == 0 or done == seeds:
+            click.echo(f"seeds {first} up to {done}: {failures} failed; {dict(totals)}")
     raise SystemExit(failures > 0)
 
 

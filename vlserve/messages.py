@@ -198,6 +198,12 @@ class Taken(Struct, frozen=True, tag=True):
     seq: int
 
 
+class Aborted(Struct, frozen=True, tag=True):
+    """The answer to every `Abort`. Until then, the sequence may still break the engine."""
+
+    seq: int
+
+
 class Load(Struct, frozen=True, array_like=True):
     """The scheduler's state, and its totals since the engine started."""
 
@@ -238,7 +244,9 @@ class Crashed(Struct, frozen=True, tag=True):
 
 
 ToEngine = Start | Submit | Abort | Rejoin | Ping
-FromEngine = Ready | Refused | Heartbeat | Taking | Taken | Step | Stepped | Idle | Crashed
+FromEngine = (
+    Ready | Refused | Heartbeat | Taking | Taken | Aborted | Step | Stepped | Idle | Crashed
+)
 
 
 class Fault(Struct, frozen=True, kw_only=True):

@@ -81,3 +81,12 @@ def test_a_fault_while_a_request_is_taken_in_is_not_charged_to_the_step_in_fligh
     assert [submit.isolated for submit in front.sent] == [False, True]
     front.dispatcher.taking(2)
     assert front.hang().accused is newcomer
+
+
+def test_a_request_that_left_is_a_suspect_until_the_engine_has_dropped_it():
+    front = Front()
+    front.add(1).cancel()
+    front.add(2, max_tokens=5).cancel()
+    front.dispatcher.aborted(1)
+    front.add(3, max_tokens=6)
+    assert front.hang().fault.seqs == (2, 3)

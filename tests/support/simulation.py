@@ -15,7 +15,18 @@ from msgspec import structs
 from tests.support.fake_runner import FakeRunner, calm_output
 from vlserve.engine.core import Engine
 from vlserve.errors import ApiError
-from vlserve.messages import Capacity, Fault, Heartbeat, Ping, Sample, Step, Stepped, Taken, Taking
+from vlserve.messages import (
+    Aborted,
+    Capacity,
+    Fault,
+    Heartbeat,
+    Ping,
+    Sample,
+    Step,
+    Stepped,
+    Taken,
+    Taking,
+)
 from vlserve.supervisor.canary import canary_params, canary_prompt
 from vlserve.supervisor.dispatcher import Dispatcher
 from vlserve.supervisor.features import features_of, find_broken
@@ -274,6 +285,8 @@ class World:
                     self.dispatcher.taking(seq)
                 case Taken(seq):
                     self.dispatcher.taken(seq)
+                case Aborted(seq):
+                    self.dispatcher.aborted(seq)
                 case Heartbeat():
                     self.dispatcher.watchdog.heard()
 

@@ -9,6 +9,7 @@ from vlserve.engine.interface import Runner
 from vlserve.engine.scheduler.scheduler import Scheduler
 from vlserve.messages import (
     Abort,
+    Aborted,
     FromEngine,
     Heartbeat,
     Idle,
@@ -49,10 +50,12 @@ class Engine:
                 self._unseen[message.seq] = message
                 self._idle = False
                 self._send(Taken(message.seq))
-            case Abort(seq) if seq in self.scheduler.sequences:
-                self.scheduler.abort(seq)
-                if self._unseen.pop(seq, None) is None:
-                    self.runner.remove(seq)
+            case Abort(seq):
+                if seq in self.scheduler.sequences:
+                    self.scheduler.abort(seq)
+                    if self._unseen.pop(seq, None) is None:
+                        self.runner.remove(seq)
+                self._send(Aborted(seq))
             case Rejoin(seq):
                 self.scheduler.rejoin(seq)
             case Ping():

@@ -53,7 +53,7 @@ class Dispatcher:
         self._send: Callable[[ToEngine], None] | None = None
         self._resumed = False
         self._sent: dict[int, None] = {}  # in order
-        self._unread: dict[int, Generation] = {}  # sent, and not yet taken in
+        self._leaving: dict[int, Generation] = {}  # withdrawn, which the engine may not know yet
         self._taking: int | None = None
         self._steps: deque[Step] = deque()  # in flight
         self._left: dict[int, Generation] = {}  # withdrawn, but in one of those steps
@@ -95,6 +95,7 @@ class Dispatcher:
         if self.open.pop(seq, None) is None:
             return
         if seq in self._sent and self._send is not None:
+            self._leaving[seq] = generation
             self._send(Abort(seq))
         self._sent.pop(seq, None)
         if any(seq in step.seqs for step in self._steps):
@@ -109,9 +110,11 @@ class Dispatcher:
 
     def taken(self, seq: int) -> None:
         self._taking = None
-        del self._unread[seq]
         if self.blame.advanced(seq, INTAKE[1]):
             self._cleared(seq)
+
+    def aborted(self, seq: int) -> None:
+        del self._leaving[seq]
 
     def planned(self, step: Step, now: float) -> None:
         self._steps.append(step)
@@ -157,7 +160,7 @@ class Dispatcher:
 
         Requests that have just left are suspects too, or one that stayed would seem to be alone.
         """
-        known = self.open | self._left | self._unread
+        known = self.open | self._left | self._leaving
         phase, sites = self._scene(fault, known)
         in_step = phase != "between" or bool(fault.seqs)
         left = [known[seq] for seq in sites if seq in known and seq not in self.open]
@@ -175,7 +178,7 @@ class Dispatcher:
         self._send, self._resumed, self._taking = None, False, None
         self.watchdog = Watchdog(self.watchdog.timeout)
         self._sent.clear()
-        self._unread.clear()
+        self._leaving.clear()
         self._steps.clear()
         self._left.clear()
         suspects = [known[seq] for seq in fault.seqs if seq in known]
@@ -192,7 +195,7 @@ class Dispatcher:
         newest = list(self._sent)[-1:]
         on_trial = self._one_by_one and any(map(self.blame.on_probation, newest))
         sites = {seq: self._next_token(seq) for seq in (newest if on_trial else self._sent)}
-        return "between", sites | {seq: (0, 1) for seq in self._unread if seq not in self.open}
+        return "between", sites | dict.fromkeys(self._leaving, (0, 1))
 
     def _feed(self) -> None:
         """Submit what the engine does not have yet, as far as the current trial allows."""
@@ -225,7 +228,6 @@ class Dispatcher:
             isolated or self.blame.isolated(seq),
         )
         self._sent[seq] = None
-        self._unread[seq] = generation
         self.watchdog.watch(submit)
         self._observer.submitted(submit, generation)
         self._send(submit)

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from vlserve.config import Settings
 from vlserve.messages import (
+    Aborted,
     Capacity,
     Crashed,
     Fault,
@@ -108,6 +109,8 @@ class EngineLink:
                 self._dispatcher.taking(seq)
             case Taken(seq):
                 self._dispatcher.taken(seq)
+            case Aborted(seq):
+                self._dispatcher.aborted(seq)
             case Heartbeat():
                 self._dispatcher.watchdog.heard()
             case Idle(load):
