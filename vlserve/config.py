@@ -32,7 +32,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantization: Literal["int8"] | None = None
+    quantization: (
+        Literal["int8", "fp8", "awq", "gptq", "compressed-tensors", "moe_wna16"] | None
+    ) = None
     chat_template: str | None = None
     # These are vLLM's and SGLang's names, and all mean reasoning between <think> and </think>.
     reasoning_parser: (

@@ -100,11 +100,16 @@ class Scheme(Struct, frozen=True, kw_only=True):
     outputs: int = 1
     inputs: int = 0
 
+    @property
+    def format(self) -> str:
+        return f"{'int' if self.kind == 'int' else 'fp'}{self.bits}"
+
 
 class Quantization(Struct, frozen=True, kw_only=True):
     method: Literal["fp8", "compressed-tensors", "awq", "gptq"]
     schemes: tuple[Scheme, ...]  # each quantised module has one of these
     zeros_less_one: bool = False  # as GPTQ's first layout stores them
+    reordered: bool = False  # a group's inputs may lie anywhere in its row
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
@@ -120,3 +125,4 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     vision: VisionSpec | None
     stop_token_ids: tuple[int, ...]  # of the config, generation config and tokenizer together
     sampling_defaults: dict[str, float]  # temperature, top_p, top_k, min_p, repetition_penalty
+    quantization: Quantization | None = None

@@ -111,7 +111,7 @@ def settings_to_try(bundle: Bundle, checkpoint: Checkpoint, asked: Overrides) ->
         recorded,
         device="auto",
         dtype="auto",
-        quantization=None,
+        quantization=None if recorded.quantization == "int8" else recorded.quantization,
         attention_backend="auto",
         deterministic=False,
         kv_cache_dtype="auto",

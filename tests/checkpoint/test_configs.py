@@ -90,7 +90,7 @@ def test_what_a_config_leaves_out_is_transformers_default(family, tmp_path):
     [
         ({"model_type": "mistral"}, "supported: LlamaForCausalLM, Qwen2ForCausalLM"),
         ({"architectures": ["Qwen2ForTokenClassification"]}, "TokenClassification (model type"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq); supported: float32"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised as hqq; supported: FP8"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn rope scaling is not supported;"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "'factor'"),
         ({"use_sliding_window": True, "max_window_layers": 1}, "sliding-window attention"),

@@ -37,7 +37,8 @@ def repositories():
     files |= {name: name.encode() for name in [*UNWANTED, TOOL_TEMPLATE]}
     index = json.dumps({"weight_map": {"lm_head.weight": SHARD}}).encode()
     good = files | {SHARD: weights, "model.safetensors.index.json": index}
-    awq = json.loads(files["config.json"]) | {"quantization_config": {"quant_method": "awq"}}
+    gemv = {"quant_method": "awq", "version": "gemv"}
+    awq = json.loads(files["config.json"]) | {"quantization_config": gemv}
     return {"good": good, "pickled": files, "awq": good | {"config.json": json.dumps(awq).encode()}}
 
 
@@ -119,7 +120,7 @@ def test_only_what_is_needed_is_downloaded_and_then_it_works_offline(hub, tmp_pa
 
 def test_refusals_are_one_line_each_and_download_no_weights(hub, tmp_path):
     causes = {
-        "owner/awq": "quantised (awq)",
+        "owner/awq": "quantised as awq in 4 bits, version gemv",
         "owner/pickled": "safetensors files only",
         "owner/typo": "no folder or hub model has that name",
         "owner/good@v9": "no revision v9",

@@ -19,7 +19,8 @@ from vlserve.engine.runner.cuda_device import Memory
 from vlserve.engine.runner.gpu_runner import GpuRunner
 from vlserve.kernels import select
 from vlserve.kernels.gpu.base import GpuKernels
-from vlserve.layers.weights import TensorFiles, Weights
+from vlserve.layers.files import TensorFiles
+from vlserve.layers.weights import Weights
 from vlserve.models import build_model
 
 ON_GPU = torch.cuda.is_available() and not select.interpreting()

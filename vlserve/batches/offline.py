@@ -16,7 +16,7 @@ from vlserve.batches.output import Output
 from vlserve.batches.progress import progress
 from vlserve.batches.reader import Survey, Unreadable, line_limit, survey
 from vlserve.batches.results import Result
-from vlserve.checkpoint import load_checkpoint
+from vlserve.checkpoint import checkpoint_for
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.serving.engine import EngineBackend
@@ -36,9 +36,7 @@ def run_file(settings: Settings, source: Path, target: Path) -> int:
     limit = line_limit(settings)
     try:
         found = _check_input(source, limit)
-        checkpoint = load_checkpoint(
-            settings.model, settings.revision, weights=settings.reads_weights
-        )
+        checkpoint = checkpoint_for(settings)
         scope = identify(settings, checkpoint).fingerprint
         with closing(Output(target, source, scope, limit)) as output:
             if output.done:

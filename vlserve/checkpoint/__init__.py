@@ -6,20 +6,31 @@ from vlserve.checkpoint import hub
 from vlserve.checkpoint.defaults import with_defaults
 from vlserve.checkpoint.files import read_json, weight_names
 from vlserve.checkpoint.generation import sampling_defaults, stop_token_ids
+from vlserve.checkpoint.quantization import check_flag, read_quantization
 from vlserve.checkpoint.registry import family, supported_type
+from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.spec import Checkpoint
 
 
-def load_checkpoint(model: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
+def load_checkpoint(
+    model: str,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    quantization: str | None = None,
+) -> Checkpoint:
     """Whatever makes the model unusable is refused before its weights are downloaded."""
     try:
         folder = _local_folder(model)
         if folder is not None:
             checkpoint = describe(model, folder)
+            check_flag(quantization, checkpoint.quantization)
         else:
             folder = hub.fetch_config(model, revision)
-            supported_type(read_json(folder / "config.json"))
+            stated = read_json(folder / "config.json")
+            supported_type(stated)
+            check_flag(quantization, read_quantization(stated))
             hub.fetch_small_files(model, folder)
             checkpoint = describe(model, folder, commit=folder.name)
             if weights:
@@ -29,6 +40,11 @@ def load_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
     except (UsageError, OSError) as error:
         raise UsageError(f"cannot load {model}: {' '.join(str(error).split())}") from error
     return checkpoint
+
+
+def checkpoint_for(settings: Settings) -> Checkpoint:
+    weights, flag = settings.reads_weights, settings.quantization
+    return load_checkpoint(settings.model, settings.revision, weights=weights, quantization=flag)
 
 
 def describe(name: str, folder: Path, commit: str | None = None) -> Checkpoint:
@@ -51,6 +67,7 @@ def describe(name: str, folder: Path, commit: str | None = None) -> Checkpoint:
         vision=readers.vision(config, folder) if readers.vision else None,
         stop_token_ids=stop_token_ids(folder, generation, text.vocab_size),
         sampling_defaults=sampling_defaults(generation),
+        quantization=read_quantization(stated),
     )
 
 

@@ -63,10 +63,4 @@ def supported_type(config: Config) -> str:
             f"the architecture {name} (model type {stated.model_type}) is not supported; "
             f"supported: {', '.join(FAMILIES.values())}"
         )
-    if quantization := (stated.text_config | config).get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise UsageError(
-            f"its weights are quantised ({method or 'unknown method'}); supported: float32, "
-            "bfloat16 and float16 weights, which --quantization int8 quantises as they load"
-        )
     return stated.model_type

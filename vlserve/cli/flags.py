@@ -24,7 +24,9 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "load_format": Flag(None, "dummy makes random weights from the config, for benchmarks."),
         "device": Flag("DEVICE", "auto, cpu, cuda or cuda:N."),
         "dtype": Flag(None, "The number format to compute in."),
-        "quantization": Flag(None, "Quantise the weights while loading them."),
+        "quantization": Flag(
+            None, "int8 and fp8 convert ordinary weights. Others match the model."
+        ),
         "chat_template": Flag("TEMPLATE", "A Jinja file or text to use as the chat template."),
         "reasoning_parser": Flag("NAME", "Give a chat's reasoning apart from its content."),
         "seed": Flag("INT", "Makes the seeds of requests that bring none repeatable."),

@@ -15,6 +15,9 @@ _ALIASES = {
     "dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16"}
     | {"float": "float32", "fp32": "float32"},
     "attention_backend": {"triton_attn": "triton", "torch_sdpa": "torch", "cpu_attn": "cpu"},
+    "quantization": {"awq_marlin": "awq", "auto_awq": "awq", "gptq_marlin": "gptq"}
+    | {"auto_gptq": "gptq", "w8a8_fp8": "fp8", "fp8_per_channel": "fp8"}
+    | {"compressed_tensors": "compressed-tensors", "w8a8_int8": "compressed-tensors"},
 }
 _AMOUNT = re.compile(r"(\d+(?:\.\d+)?) ?([kKmMgGtT])(i?B|i)?")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+")

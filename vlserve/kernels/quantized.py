@@ -13,7 +13,13 @@ from vlserve.spec import Scheme
 FP8 = torch.float8_e4m3fn
 # A scale for a whole row is repeated for groups of this many, so that rows can be cut and padded.
 ROW_GROUP = 128
-SLAB_WEIGHTS = 1 << 20
+# No product reads groups that are not a multiple of this long.
+LEAST_GROUP = 32
+# What no product reads is rounded to this, which adds a fifth of FP8's own error.
+BYTES = Scheme(kind="int", bits=8, inputs=64)
+# What a weight of each `Scheme.format` takes where codes are kept, with its share of the scales.
+CODE_BYTES = {"int4": 0.57, "int8": 1.07, "fp8": 1.07}
+SLAB_WEIGHTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,15 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         """float32. This is what each format means, and every back end is tested against it."""
-        by_input = self.regroup(1)
-        return self.codes.float().sub_(by_input.zeros).mul_(by_input.scales)
+        groups = _grouped(self.codes.float(), self.group)
+        groups.sub_(self.zeros[:, :, None].float()).mul_(self.scales[:, :, None])
+        return groups.flatten(1)[:, : self.codes.shape[1]]
+
+    def as_bytes(self) -> "Quantized":
+        """8-bit integers. Only FP8 and short groups are rounded again."""
+        if self.codes.dtype == torch.int8 and self.group % LEAST_GROUP == 0:
+            return replace(self, bits=8)
+        return Quantized.join([quantize(part.dequantize(), BYTES) for part in self.slabs()])
 
     def regroup(self, group: int) -> "Quantized":
         """The same weights, in groups of a size that divides the present one."""
@@ -97,12 +110,20 @@ class Quantized:
 
 def quantize(weight: Tensor, scheme: Scheme) -> Quantized:
     """To the nearest code, with a symmetric scale for each group of each row."""
-    outputs, inputs = weight.shape
-    group = scheme.inputs or inputs
-    groups = F.pad(weight.float(), (0, -inputs % group)).view(outputs, -1, group)
+    inputs = weight.shape[1]
     peak = torch.finfo(FP8).max if scheme.kind == "float" else (1 << scheme.bits - 1) - 1
-    scales = groups.abs().amax(2) / peak
-    scaled = (groups / scales.clamp(min=1e-30)[:, :, None]).flatten(1)[:, :inputs]
-    codes = scaled.to(FP8) if scheme.kind == "float" else scaled.round_().to(torch.int8)
     by_row = Scheme(kind=scheme.kind, bits=scheme.bits, inputs=scheme.inputs)
-    return Quantized.of(codes, scales, None, by_row)
+    parts = []
+    for slab in weight.split(max(1, SLAB_WEIGHTS // inputs)):
+        groups = _grouped(slab.float(), scheme.inputs or inputs)
+        scales = groups.abs().amax(2) / peak
+        scaled = (groups / scales.clamp(min=1e-30)[:, :, None]).flatten(1)[:, :inputs]
+        codes = scaled.to(FP8) if scheme.kind == "float" else scaled.round_().to(torch.int8)
+        parts.append(Quantized.of(codes, scales, None, by_row))
+    return Quantized.join(parts)
+
+
+def _grouped(floats: Tensor, group: int) -> Tensor:
+    """[outputs, groups, group]. A short last group is filled with zeros."""
+    missing = -floats.shape[1] % group
+    return (F.pad(floats, (0, missing)) if missing else floats).unflatten(1, (-1, group))

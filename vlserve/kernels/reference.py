@@ -54,6 +54,7 @@ class Kernels:
     """
 
     name = "torch"
+    keeps_codes = False  # or else `pack_quantized` dequantises
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -145,8 +145,8 @@ def _create(
 ) -> Kernels:
     if name == "cpu":
         return _native(device, settings)
-    if settings.quantization:
-        raise Unavailable(f"--quantization {settings.quantization} needs the cpu back end")
+    if settings.quantization == "int8":
+        raise Unavailable("--quantization int8 needs the cpu back end")
     if settings.deterministic and name != "triton":
         raise Unavailable("its sums depend on the batch, so it cannot honour --deterministic")
     dtype = choose_dtype(settings.dtype, stored, device)
@@ -174,7 +174,8 @@ def interpreting() -> bool:
 def _native(device: torch.device, settings: Settings) -> Kernels:
     if device.type != "cpu":
         raise Unavailable("it needs --device cpu")
-    kernels = cpu.create(settings.dtype, settings.quantization, settings.deterministic)
+    products = "int8" if settings.quantization == "int8" else None
+    kernels = cpu.create(settings.dtype, products, settings.deterministic)
     if kernels is None:
         raise Unavailable(NO_NATIVE_LIBRARY)
     return kernels

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, Self, cast
+from typing import Literal, Protocol, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vlserve.kernels.interface import Linear
-from vlserve.kernels.quantized import Quantized
+from vlserve.kernels.quantized import BYTES, Quantized, quantize
 from vlserve.kernels.reference import Kernels
 
 Axis = Literal["outputs", "inputs"]
@@ -21,7 +21,7 @@ class Matrix(Protocol):
     def select(self, axis: Axis, index: slice | Tensor) -> "Matrix":
         """Some outputs or inputs, in this order: a part of a joined layer, or a rank's shard."""
 
-    def pad(self, axis: Axis, count: int) -> Self:
+    def pad(self, axis: Axis, count: int) -> "Matrix":
         """With this many zero outputs or inputs at the end."""
 
     def join(self, others: Sequence["Matrix"]) -> "Matrix":
@@ -52,9 +52,11 @@ class Floats:
             return Floats(F.pad(self.weight, (0, count)), self.bias)
         return Floats(F.pad(self.weight, (0, 0, 0, count)), _padded(self.bias, count))
 
-    def join(self, others: Sequence[Matrix]) -> "Floats":
+    def join(self, others: Sequence[Matrix]) -> Matrix:
         if not others:
             return self
+        if not all(alike(self, other) for other in others):
+            return Mixed((self, *others))
         parts = [part.floats() for part in (self, *others)]
         return Floats(torch.cat([part.weight for part in parts]), _joined_bias(parts))
 
@@ -91,7 +93,7 @@ class Codes:
         if not others:
             return self
         if not all(alike(self, other) for other in others):
-            return self.floats().join(others)
+            return Mixed((self, *others))
         parts = cast(list[Codes], [self, *others])
         return Codes(Quantized.join([part.weight for part in parts]), _joined_bias(parts))
 
@@ -102,11 +104,47 @@ class Codes:
         return kernels.pack_quantized(self.weight, self.bias, gated=gated)
 
 
+@dataclass(frozen=True)
+class Mixed:
+    """Layers of different formats, joined. Where codes are kept, all become 8-bit integers."""
+
+    parts: tuple[Matrix, ...]
+
+    def select(self, axis: Axis, index: slice | Tensor) -> Matrix:
+        return self.floats().select(axis, index)
+
+    def pad(self, axis: Axis, count: int) -> "Mixed":
+        first = self.parts[:-1]
+        if axis == "inputs":
+            first = tuple(part.pad(axis, count) for part in first)
+        return Mixed((*first, self.parts[-1].pad(axis, count)))
+
+    def join(self, others: Sequence[Matrix]) -> "Mixed":
+        return Mixed((*self.parts, *others))
+
+    def floats(self) -> Floats:
+        first, *rest = (part.floats() for part in self.parts)
+        return first.join(rest).floats()
+
+    def pack(self, kernels: Kernels, *, gated: bool = False) -> Linear:
+        if not kernels.keeps_codes:
+            return self.floats().pack(kernels, gated=gated)
+        first, *rest = map(_as_bytes, self.parts)
+        return first.join(rest).pack(kernels, gated=gated)
+
+
 def alike(first: Matrix, second: Matrix) -> bool:
     """Whether joining them keeps their format."""
     if isinstance(first, Codes) and isinstance(second, Codes):
         return first.weight.kind == second.weight.kind
-    return type(first) is type(second)
+    return isinstance(first, Floats) and isinstance(second, Floats)
+
+
+def _as_bytes(matrix: Matrix) -> Codes:
+    if isinstance(matrix, Codes):
+        return Codes(matrix.weight.as_bytes(), matrix.bias)
+    floats = matrix.floats()
+    return Codes(quantize(floats.weight, BYTES), floats.bias)
 
 
 def _selected(bias: Tensor | None, index: slice | Tensor) -> Tensor | None:

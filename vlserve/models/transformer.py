@@ -46,7 +46,7 @@ class Transformer:
         names = (f"{root}.layers.{index}" for index in range(spec.layers))
         self.layers = [self.load_layer(weights, name) for name in names]
         self.norm = self.load_norm(weights, f"{root}.norm", spec.hidden_size)
-        if spec.tied_embeddings and not weights.has("lm_head.weight"):
+        if spec.tied_embeddings and not weights.has_matrix("lm_head"):
             self.head = kernels.pack(self.embeddings)
         else:
             self.head = weights.linear({"lm_head": spec.vocab_size}, spec.hidden_size, bias=False)

@@ -11,7 +11,7 @@ from msgspec import structs
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from vlserve.checkpoint import load_checkpoint
+from vlserve.checkpoint import checkpoint_for
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.replicas import local
@@ -37,9 +37,7 @@ class Cluster(Pool):
     async def find_model(self) -> Checkpoint:
         if not self._address:  # once for all replicas, with progress and with clear errors
             settings = self.settings
-            await asyncio.to_thread(
-                load_checkpoint, settings.model, settings.revision, weights=settings.reads_weights
-            )
+            await asyncio.to_thread(checkpoint_for, settings)
         handler = signal.getsignal(signal.SIGTERM)
         self._join()
         signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without draining

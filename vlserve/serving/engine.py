@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Sequence
 
-from vlserve.checkpoint import load_checkpoint
+from vlserve.checkpoint import checkpoint_for
 from vlserve.config import Settings
 from vlserve.journal.flight import FlightRecorder
 from vlserve.messages import Load
@@ -38,9 +38,7 @@ class EngineBackend(Backend):
     async def find_model(self) -> Checkpoint:
         settings = self.settings
         self._launcher.warm()  # The engine imports torch while the checkpoint is found.
-        checkpoint = self._given or await asyncio.to_thread(
-            load_checkpoint, settings.model, settings.revision, weights=settings.reads_weights
-        )
+        checkpoint = self._given or await asyncio.to_thread(checkpoint_for, settings)
         self._preparer = await asyncio.to_thread(
             Preparer, settings, checkpoint, lambda kind: self.metrics.faults.labels(kind).inc()
         )

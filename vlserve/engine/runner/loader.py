@@ -15,13 +15,16 @@ from vlserve.engine.runner.model_runner import ModelRunner, out_of_memory
 from vlserve.errors import UsageError
 from vlserve.kernels.reference import Kernels
 from vlserve.kernels.select import select_kernels
-from vlserve.layers.weights import RandomWeights, TensorFiles, Weights
+from vlserve.layers.files import TensorFiles
+from vlserve.layers.weights import RandomWeights, Weights, in_decoder_layer
 from vlserve.models import build_model
 from vlserve.models.interface import Model
 from vlserve.resources import available_memory, usable_cores
-from vlserve.spec import Checkpoint
+from vlserve.spec import Checkpoint, Scheme
 
 log = logging.getLogger(__name__)
+
+FP8_BY_ROW = Scheme(kind="float", bits=8)
 
 
 def load(settings: Settings, checkpoint: Checkpoint, tick: Callable[[], None]) -> ModelRunner:
@@ -47,23 +50,46 @@ def _default_threads() -> int:
 
 
 def _load_model(settings: Settings, checkpoint: Checkpoint, kernels: Kernels) -> Model:
+    convert = _conversion(settings, checkpoint)
     if not settings.reads_weights:
         log.warning("USING RANDOM WEIGHTS, as --load-format dummy asks: answers mean nothing")
-        return build_model(checkpoint, RandomWeights(kernels))
+        return build_model(checkpoint, RandomWeights(kernels, convert))
     began = time.monotonic()
     files = TensorFiles(Path(checkpoint.folder))
-    parameters = files.parameters()
-    needed = int(parameters * kernels.weight_bytes(checkpoint.dtype))
+    parameters, needed = _weigh(files, checkpoint, kernels, convert)
     on_gpu = kernels.device.type == "cuda"
     free = torch.cuda.mem_get_info(kernels.device)[0] if on_gpu else available_memory()
     # Checked first, because Linux answers a lack of memory by killing the process.
     if needed > free:
-        advice = "" if on_gpu or settings.quantization else ", or try --quantization int8"
+        advice = f", or try --quantization {'fp8' if on_gpu else 'int8'}"
+        if settings.quantization or checkpoint.quantization:
+            advice = ""
         raise UsageError(
             f"not enough memory: the weights of {checkpoint.name} take {memory.size(needed)} "
             f"and {memory.size(free)} is free; use a smaller model{advice}"
         )
     log.info("Loading weights: %.1f million parameters", parameters / 1e6)
-    model = build_model(checkpoint, Weights(files, kernels))
+    model = build_model(checkpoint, Weights(files, kernels, checkpoint.quantization, convert))
     log.info("Loaded the weights in %.1f s", time.monotonic() - began)
     return model
+
+
+def _conversion(settings: Settings, checkpoint: Checkpoint) -> Scheme | None:
+    """What the decoder's layers are quantised to as they load."""
+    if checkpoint.quantization is None:
+        return FP8_BY_ROW if settings.quantization == "fp8" else None
+    return None if settings.reads_weights else next(iter(checkpoint.quantization.schemes), None)
+
+
+def _weigh(
+    files: TensorFiles, checkpoint: Checkpoint, kernels: Kernels, convert: Scheme | None
+) -> tuple[int, int]:
+    """The parameters, and the bytes that they will take."""
+    parameters, needed = 0, 0.0
+    for name in files:
+        count, stored = files.parameters(name, checkpoint.quantization)
+        if convert is not None and in_decoder_layer(name):
+            stored = convert.format
+        parameters += count
+        needed += count * kernels.weight_bytes(stored or checkpoint.dtype)
+    return parameters, int(needed)

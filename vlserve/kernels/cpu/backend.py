@@ -27,9 +27,9 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
-from vlserve.kernels.quantized import Quantized, quantize
+from vlserve.kernels.quantized import CODE_BYTES, Quantized
 from vlserve.kernels.reference import Kernels
-from vlserve.spec import Activation, RecurrentSpec, Scheme
+from vlserve.spec import Activation, RecurrentSpec
 
 # For each `--dtype` or `--quantization`: its products, and the name that they go by.
 FORMATS = {
@@ -46,8 +46,6 @@ WEIGHT_BYTES = {
     c.Format.INT16: 1.5,
     c.Format.INT8: 1,
 }
-CODE_BYTES = {"int4": 0.57, "int8": 1.07, "fp8": 1.07}  # with the scales of groups of 64
-BYTES = Scheme(kind="int", bits=8, inputs=64)
 NARROW_CACHES = {"avx512": torch.bfloat16, "avx2": torch.float16}
 # Below this many multiply-adds, waking a second thread costs more than it saves.
 SMALL_WORK = 200_000
@@ -63,7 +61,7 @@ class CpuKernels(Kernels):
         self._library = c.load(instruction_set)
         self._format, self._format_name = FORMATS[precision]
         self._narrow = self._format != c.Format.FLOAT32
-        self._keeps_codes = precision != "float32"
+        self.keeps_codes = precision != "float32"
         self._cache_dtype = NARROW_CACHES[instruction_set] if self._narrow else torch.float32
         self._arena = memory.Arena()
         self._native_tick = c.Tick(self._tick)
@@ -74,7 +72,7 @@ class CpuKernels(Kernels):
         return super().describe() | own
 
     def weight_bytes(self, stored: str) -> float:
-        if self._keeps_codes and stored in CODE_BYTES:
+        if self.keeps_codes and stored in CODE_BYTES:
             return CODE_BYTES[stored]
         return WEIGHT_BYTES[_storage(self._format, stored == "bfloat16")]
 
@@ -95,14 +93,11 @@ class CpuKernels(Kernels):
     def pack_quantized(
         self, weight: Quantized, bias: Tensor | None = None, *, gated: bool = False
     ) -> Linear:
-        if not self._keeps_codes:
+        if not self.keeps_codes:
             return super().pack_quantized(weight, bias, gated=gated)
-        group = math.gcd(weight.group, c.MOST_GROUP)
-        if weight.codes.is_floating_point() or group < c.LEAST_GROUP:
-            # No instruction reads these. Bytes in short groups add little to their own error.
-            weight = Quantized.join([quantize(part.dequantize(), BYTES) for part in weight.slabs()])
-        else:
-            weight = weight.regroup(group)
+        if weight.codes.is_floating_point() or weight.group % c.LEAST_GROUP:
+            weight = weight.as_bytes()
+        weight = weight.regroup(math.gcd(weight.group, c.MOST_GROUP))
         codes, scales, zeros = (x.contiguous() for x in (weight.codes, weight.scales, weight.zeros))
         groups = (len(codes), -(-codes.shape[1] // weight.group))
         source = c.Source(
