@@ -36,6 +36,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Literal["int8", "fp8", "awq", "gptq", "compressed-tensors", "moe_wna16"] | None
     ) = None
     chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = {}
+    generation_config: Literal["auto", "vllm"] = "auto"
+    override_generation_config: dict[str, Any] = {}
     # These are vLLM's and SGLang's names, and all mean reasoning between <think> and </think>.
     reasoning_parser: (
         Literal["qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1", "glm45"] | None

@@ -34,6 +34,14 @@ def test_flags_that_change_nothing_get_a_note_each_and_swallow_no_other_word(fla
     assert [line[:8] for line in capsys.readouterr().err.splitlines()] == ["Note: --"] * notes
 
 
+def test_the_line_that_olmocr_starts_its_server_with_is_taken():
+    line = "m --port 30024 --disable-log-requests --uvicorn-log-level warning "
+    line += "--served-model-name olmocr --tensor-parallel-size 1 --data-parallel-size 1 "
+    params = read(line + """--limit-mm-per-prompt '{"video": 0}' --max-model-len 16384""")
+    assert (params["served_model_name"], params["max_model_len"]) == ("olmocr", 16384)
+    assert "replicas" not in params
+
+
 def test_other_names_of_our_flags_are_applied(monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", "before")
     line = "--model-path m --context-length=8K --disable-radix-cache --language-model-only"

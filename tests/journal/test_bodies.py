@@ -21,3 +21,12 @@ def test_a_password_goes_even_if_it_is_not_escaped(password):
 @pytest.mark.parametrize("host", ["example.com", "example.com:8443", "[::1]:8443"])
 def test_an_at_sign_in_a_path_stays(host):
     assert bodies.without_credentials(f"https://{host}/a@2x.png") == f"https://{host}/a@2x.png"
+
+
+def test_a_completions_media_are_stored_apart_and_without_credentials():
+    url = "https://example.com/a.png?signature=SECRET"
+    body = {"prompt": url, "multi_modal_data": {"image": [url]}}
+    blank = Request(key="k", id="i", endpoint="/v1/completions")
+    request, files = bodies.split(blank, body, {url: b"pixels"})
+    assert (request.body["prompt"], list(files.values())) == (url, [b"pixels"])
+    assert request.media[0].url == "https://example.com/a.png"

@@ -8,7 +8,7 @@ from tests.support.chats import CHAT, COMPLETIONS, user
 from tests.support.checkpoints import tiny
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
-from vlserve.errors import ApiError
+from vlserve.errors import ApiError, UsageError
 from vlserve.protocols.openai import read
 from vlserve.serving import grammar
 from vlserve.serving.prepare import Preparer
@@ -56,6 +56,28 @@ async def test_the_checkpoints_sampling_defaults_hold_but_temperature_top_p_and_
     assert (own.temperature, own.top_k, own.repetition_penalty, own.min_p) == (0.1, 1, 1.05, 0.2)
     (set_,) = await draws(preparer, temperature=0.7)
     assert (set_.temperature, set_.top_p, set_.top_k, set_.repetition_penalty) == (0.7, 1, 0, 1.05)
+
+
+async def test_the_operator_may_drop_the_checkpoints_defaults_or_set_others():
+    (plain,) = await draws(make(generation_config="vllm"))
+    assert (plain.temperature, plain.top_k, plain.repetition_penalty) == (1, 0, 1)
+    given = {"temperature": 0.6, "presence_penalty": 1.5, "max_new_tokens": 9}
+    preparer = make(override_generation_config=given)
+    (ours,) = await draws(preparer, max_tokens=20)
+    assert (ours.temperature, ours.top_k, ours.presence_penalty, ours.max_tokens) == (
+        0.6,
+        0,
+        1.5,
+        9,
+    )
+    (theirs,) = await draws(preparer, temperature=0, presence_penalty=0, max_tokens=3)
+    assert (theirs.temperature, theirs.presence_penalty, theirs.max_tokens) == (0, 0, 3)
+
+
+@pytest.mark.parametrize("given", [{"num_beams": 2}, {"top_p": 2}, {"max_new_tokens": 0}])
+def test_an_override_that_no_request_could_have_stops_the_start(given):
+    with pytest.raises(UsageError, match=f"--override-generation-config.*{next(iter(given))}"):
+        make(override_generation_config=given)
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 1e-300}, {"top_p": 0}, {"temperature": "0"}])

@@ -75,6 +75,19 @@ async def test_a_format_waits_for_tags_that_are_several_tokens():
     assert check("no</think>\n\nyes") and not check("yes") and not check("a</think>b</think>yes")
 
 
+async def test_with_a_parser_a_format_waits_even_if_the_reasoning_stays_in_the_text(preparer):
+    check = await fits(preparer, **YES, separate_reasoning=False)
+    assert check("a</think>yes") and not check("yes")
+
+
+async def test_a_request_wins_over_the_servers_template_variables(checkpoint):
+    defaults = {"enable_thinking": False}
+    settings = Settings(reasoning_parser="qwen3", default_chat_template_kwargs=defaults)
+    preparer = Preparer(settings, checkpoint)
+    assert (await fits(preparer, **YES))("yes")
+    assert (await fits(preparer, **YES, reasoning_effort="high"))("a</think>yes")
+
+
 async def test_with_no_parser_a_format_binds_all_of_the_content(checkpoint):
     check = await fits(Preparer(Settings(), checkpoint), **YES)
     assert check("yes") and not check("a</think>yes")

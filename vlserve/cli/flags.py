@@ -28,6 +28,13 @@ GROUPS: dict[str, dict[str, Flag]] = {
             None, "int8 and fp8 convert ordinary weights. Others match the model."
         ),
         "chat_template": Flag("TEMPLATE", "A Jinja file or text to use as the chat template."),
+        "default_chat_template_kwargs": Flag(
+            "JSON", 'Defaults for the template\'s variables: {"enable_thinking": false}.'
+        ),
+        "generation_config": Flag(None, "vllm ignores the checkpoint's sampling defaults."),
+        "override_generation_config": Flag(
+            "JSON", 'Sampling defaults, and a cap: {"temperature": 0, "max_new_tokens": 4096}.'
+        ),
         "reasoning_parser": Flag("NAME", "Give a chat's reasoning apart from its content."),
         "seed": Flag("INT", "Makes the seeds of requests that bring none repeatable."),
         "threads": Flag("N", "CPU threads for the model. Default: the usable cores."),

@@ -147,6 +147,5 @@ class _Splitter:
 
 def holds_media(at: Place) -> bool:
     """A URL in a user's text, a tool call or a schema is part of the prompt, and stays."""
-    return (
-        at[0] in ("messages", "input") and "tool_calls" not in at and not MEDIA_KEYS.isdisjoint(at)
-    )
+    in_prompt = at[0] in ("messages", "input", "multi_modal_data")
+    return in_prompt and "tool_calls" not in at and not MEDIA_KEYS.isdisjoint(at)

@@ -13,7 +13,7 @@ from vlserve.messages import Capacity
 from vlserve.prompt.builder import Built, PromptBuilder
 from vlserve.serving import grammar, reasoning
 from vlserve.serving.request import Chat, Json, Prompts, Request
-from vlserve.serving.sampling import answer_length, choice_seed, sampling_params
+from vlserve.serving.sampling import Overrides, answer_length, choice_seed, sampling_params
 from vlserve.serving.tools import FORMATS, ToolFormat
 from vlserve.spec import Checkpoint
 from vlserve.types import Prompt, SamplingParams, ThinkingBudget
@@ -49,6 +49,9 @@ class Preparer:
     ) -> None:
         self._settings = settings
         self._checkpoint = checkpoint
+        if settings.generation_config == "vllm":
+            self._checkpoint = structs.replace(checkpoint, sampling_defaults={})
+        self._overrides = Overrides(settings.override_generation_config)
         self._builder = PromptBuilder(settings, checkpoint, on_fault)
         self._checker = grammar.GrammarChecker()
         self._tool_format = FORMATS[family(checkpoint.family).tool_format]
@@ -71,6 +74,7 @@ class Preparer:
     async def prepare(self, request: Request) -> Prepared:
         """Raises `ApiError` for whatever is wrong with the request, cheapest checks first."""
         _refuse_unsupported(request)
+        request = self._overrides.apply(request)
         sampling, tools = request.sampling, request.tools
         # Any server takes a seed of 31 bits, so a capture can be sent to any.
         seed = self._seeds.getrandbits(31) if sampling.seed == -1 else sampling.seed
@@ -111,12 +115,27 @@ class Preparer:
 
     async def _build(self, request: Request, longest: int) -> list[Built]:
         given = request.input
+        if isinstance(given, Prompts) and given.media:
+            (text,) = given.prompts
+            assert isinstance(text, str)
+            built = await self._builder.text_with_media(
+                text,
+                given.media,
+                max_tokens=longest,
+                max_span_tokens=self._max_span_tokens,
+                add_special_tokens=given.add_special_tokens,
+                processor_kwargs=given.processor_kwargs,
+                files=request.files,
+                background=request.background,
+            )
+            return [built]
         if isinstance(given, Prompts):
             build, special = self._builder.text, given.add_special_tokens
             return [
                 await build(prompt, max_tokens=longest, add_special_tokens=special)
                 for prompt in given.prompts
             ]
+        variables = self._settings.default_chat_template_kwargs | (given.template_kwargs or {})
         built = await self._builder.chat(
             given.messages,
             max_tokens=longest,
@@ -124,7 +143,7 @@ class Preparer:
             tools=given.tools,
             add_generation_prompt=given.add_generation_prompt,
             continue_final_message=given.continue_final_message,
-            template_kwargs=given.template_kwargs,
+            template_kwargs=variables,
             processor_kwargs=given.processor_kwargs,
             files=request.files,
             background=request.background,
@@ -178,7 +197,8 @@ class Preparer:
         )
         separate = bool(parser or not asked.include) if asked.separate is None else asked.separate
         separate &= isinstance(request.input, Chat)
-        if not separate and asked.budget is None:
+        waits = bool(params.grammar and (separate or parser))
+        if not (separate or waits) and asked.budget is None:
             return params, None
         start = reasoning.start_of(prompt.token_ids, tokenizer)
         if start == "closed":
@@ -191,7 +211,7 @@ class Preparer:
             budget = ThinkingBudget(asked.budget, opening, closing, opened)
             params = structs.replace(params, thinking_budget=budget)
         # Instruct models have the token too, and a grammar that offered it might get it.
-        if params.grammar and separate and (opened or (able and (parser or asked.wanted))):
+        if params.grammar and waits and (opened or (able and (parser or asked.wanted))):
             later = grammar.after_reasoning(params.grammar, opened, tokenizer)
             params = structs.replace(params, grammar=later)
         return params, start if separate else None

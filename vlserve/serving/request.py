@@ -78,6 +78,9 @@ class Prompts(Struct, kw_only=True):
     add_special_tokens: bool = True
     echo: bool = False  # the answer starts with its prompt
     only_echo: bool = False
+    # For a single text, which holds the model's own placeholder for each item.
+    media: dict[Literal["image", "video"], list[Any]] = {}
+    processor_kwargs: Json | None = None
 
 
 class Format(Struct):

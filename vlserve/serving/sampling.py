@@ -3,8 +3,11 @@
 import hashlib
 from collections.abc import Iterable
 
-from vlserve.errors import invalid
-from vlserve.serving.request import Repetition, Request, Sampling
+from msgspec import structs
+
+from vlserve.errors import ApiError, UsageError, invalid
+from vlserve.serving.body import convert
+from vlserve.serving.request import Json, Repetition, Request, Sampling
 from vlserve.spec import Checkpoint
 from vlserve.types import RepetitionDetection, SamplingParams
 
@@ -20,6 +23,29 @@ _OPENAI_DEFAULTS = {
     "repetition_penalty": 1.0,
 }
 _SHAPE = {"temperature", "top_p", "top_k"}
+_OVERRIDABLE = (*_OPENAI_DEFAULTS, "presence_penalty", "frequency_penalty", "max_new_tokens")
+
+
+class Overrides:
+    """--override-generation-config: fields that count as sent, unless a request has its own."""
+
+    def __init__(self, given: Json) -> None:
+        flag = "--override-generation-config"
+        if unknown := sorted(given.keys() - _OVERRIDABLE):
+            raise UsageError(f"{flag} takes {', '.join(_OVERRIDABLE)}, and not {unknown[0]}.")
+        try:
+            read = convert(given | {"max_tokens": given.get("max_new_tokens")}, Sampling)
+        except ApiError as error:
+            message = error.message.replace("max_tokens", "max_new_tokens")
+            raise UsageError(f"{flag}: {message}") from None
+        self._cap = read.max_tokens
+        self._values = {name: getattr(read, name) for name in given.keys() - {"max_new_tokens"}}
+
+    def apply(self, request: Request) -> Request:
+        values = {name: v for name, v in self._values.items() if not _sent(request, name)}
+        if self._cap:
+            values["max_tokens"] = min(self._cap, request.sampling.max_tokens or self._cap)
+        return structs.replace(request, sampling=structs.replace(request.sampling, **values))
 
 
 def sampling_params(
@@ -91,6 +117,11 @@ def choice_seed(seed: int, index: int) -> int:
     if index == 0:
         return seed
     return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest())
+
+
+def _sent(request: Request, name: str) -> bool:
+    """Under any of its names, or as the zero that is also a penalty's default."""
+    return bool(getattr(request.sampling, name)) or request.body.get(name) is not None
 
 
 def _detection(given: Repetition | None) -> RepetitionDetection | None:

@@ -85,7 +85,11 @@ def _completion(fields: Json, body: Json) -> Request:
         add_special_tokens=wire.add_special_tokens,
         echo=wire.echo,
         only_echo=only_echo,
+        media={kind: items for kind, items in wire.multi_modal_data.items() if items},
+        processor_kwargs=wire.mm_processor_kwargs,
     )
+    if prompts.media and not isinstance(wire.prompt, str):
+        raise invalid("With multi_modal_data, the prompt must be one text.", "prompt")
     return Request(
         input=prompts,
         sampling=wire,

@@ -155,6 +155,7 @@ class Generate(Sampling, kw_only=True):
     prompt_logprobs: Alternatives | bool = False
     prediction: Prediction | None = None
     thinking_token_budget: Annotated[int, Meta(ge=-1, le=1 << 31)] = -1
+    mm_processor_kwargs: Json | None = None
     vllm_xargs: Xargs | None = None
     no_repeat_ngram_size: Natural = 0
     response_format: ResponseFormat | None = None
@@ -178,7 +179,6 @@ class ChatRequest(Generate, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
-    mm_processor_kwargs: Json | None = None
     reasoning_effort: Effort | None = None
     include_reasoning: bool = True
     separate_reasoning: bool | None = None
@@ -195,3 +195,7 @@ class CompletionRequest(Generate, kw_only=True):
     logprobs: Alternatives | bool = False
     echo: bool = False
     add_special_tokens: bool = True
+    multi_modal_data: Annotated[
+        dict[Literal["image", "video"], list[Any]],
+        Meta(description="Lists of URLs under image and video: one for each placeholder."),
+    ] = {}
