@@ -69,8 +69,11 @@ class EngineBackend(Backend):
     async def generate(self, request: Request, emit: Emit) -> None:
         prepared = await self._preparer.prepare(request)
         draws, n = prepared.draws, request.sampling.n
-        prompt_tokens = sum(len(draw.prompt.token_ids) for draw in draws[::n])
-        await emit(Started(seed=prepared.seed, choices=len(draws), prompt_tokens=prompt_tokens))
+        prompts = [draw.prompt.token_ids for draw in draws[::n]]
+        seed, prompt_tokens = prepared.seed, sum(map(len, prompts))
+        await emit(
+            Started(seed=seed, choices=len(draws), prompt_tokens=prompt_tokens, prompts=prompts)
+        )
         seeded = {**request.body, "seed": prepared.seed}
         origin = Origin(request.id, request.endpoint, seeded, request.files, request.arrival)
         usage, tokenizer = Usage(prompt_tokens=prompt_tokens), self._preparer.tokenizer

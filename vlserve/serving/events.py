@@ -26,6 +26,7 @@ class Started(Struct, kw_only=True):
     seed: int | None  # which repeats the draws
     choices: int = 1
     prompt_tokens: int = 0  # if that is known yet
+    prompts: Sequence[Sequence[int]] = ()  # their token ids, likewise
 
 
 class Call(Struct):
