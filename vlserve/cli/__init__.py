@@ -14,6 +14,7 @@ BUILT_IN = {
     "serve": "vlserve.cli.serve:serve",
     "chat": "vlserve.cli.chat:chat",
     "run-batch": "vlserve.cli.run_batch:run_batch",
+    "convert": "vlserve.cli.convert:convert",
     "doctor": "vlserve.cli.doctor:doctor",
 }
 

@@ -60,6 +60,7 @@ class DecodeImage(Struct, frozen=True, tag=True):
 class ExportImage(Struct, frozen=True, tag=True):
     page: int = 1
     source: Source = Source()
+    max_pixels: int = limits.IMAGE_PIXELS  # a larger page is scaled down
 
 
 class ProbeVideo(Struct, frozen=True, tag=True):

@@ -1,6 +1,7 @@
 """What a worker does for each job."""
 
 import io
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,7 +64,10 @@ def _image_job(job: jobs.ImageJob, document: Document) -> Iterator[Reply]:
     header = _header(document, index)
     image = document.render(index)
     if isinstance(job, jobs.ExportImage):
-        yield jobs.Picture(document.plain_file() or _png(image, header), document.text(index))
+        scale = min(1, math.sqrt(job.max_pixels / (header.width * header.height)))
+        size = max(1, int(scale * header.width)), max(1, int(scale * header.height))
+        plain = document.plain_file() if scale == 1 else None
+        yield jobs.Picture(plain or _png(image, size), document.text(index))
         return
     for pixels in prepare(image, job.recipe):
         yield jobs.Piece(pixels, pixels.digest(job.grid) if job.grid else "")
@@ -102,9 +106,9 @@ def _header(document: Document, index: int) -> Header:
     return header
 
 
-def _png(image: Image.Image, header: Header) -> bytes:
-    if image.size != (header.width, header.height):
-        image = image.resize((header.width, header.height), Image.Resampling.BICUBIC)
+def _png(image: Image.Image, size: jobs.Shape) -> bytes:
+    if image.size != size:
+        image = image.resize(size, Image.Resampling.BICUBIC)
     image.info = {}  # a profile has been applied
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)

@@ -1,0 +1,66 @@
+"""`vlserve convert`."""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vlserve.cli.options import SettingsCommand, settings_options
+from vlserve.cli.run_batch import FILE, SERVER_ONLY
+from vlserve.config import Settings
+from vlserve.errors import UsageError
+from vlserve.multimodal import limits
+
+DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
+COUNT = click.IntRange(min=1)
+
+
+def _option(name: str, **details: Any) -> Any:
+    return click.option(name, envvar=f"VLSERVE_{name[2:].upper().replace('-', '_')}", **details)
+
+
+@click.command(cls=SettingsCommand)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=FILE)
+@_option("--out", type=FILE, metavar="DIR", required=True, help="Where the Markdown goes.")
+@_option("--model", metavar="MODEL", help=f"Default: {DEFAULT_MODEL}, or the one at --url.")
+@_option("--url", metavar="URL", help="Use this OpenAI-compatible server, and load no model.")
+@_option("--api-key", metavar="KEY", help="For --url.")
+@_option("--prompt", help="What to ask about each page. Default: the model's usual prompt.")
+@_option(
+    "--dpi", type=click.FloatRange(*limits.DPI_RANGE), help=f"For PDFs. Default: {limits.DPI}."
+)
+@_option("--max-tokens", type=COUNT, help="For each page. Default: what the context has room for.")
+@_option("--concurrency", type=COUNT, help="Pages in flight. Default: to fill the engine, or 32.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@settings_options(skip=(*SERVER_ONLY, "model", "served_model_name"))
+def convert(
+    settings: Settings,
+    inputs: tuple[Path, ...],
+    out: Path,
+    url: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Turn PDFs, scans and photos into Markdown.
+
+    An INPUT is a file or a folder. Run it again and it resumes. The exit status is 1 if a file
+    or a page could not be read.
+    """
+    from vlserve.convert import run
+    from vlserve.gateway.address import Address
+    from vlserve.logs import setup_logging
+
+    setup_logging()
+    key = options.pop("api_key")
+    server = Address.parse(url, key) if url else None
+    options["model"] = options["model"] or (None if url else DEFAULT_MODEL)
+    try:
+        status, report = asyncio.run(run.convert(inputs, out, settings, server=server, **options))
+    except OSError as error:
+        raise UsageError(f"{error.filename or out}: {error.strerror}.") from error
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    sys.exit(status)

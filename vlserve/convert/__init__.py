@@ -1,0 +1,1 @@
+"""`vlserve convert`: documents in, Markdown out."""
