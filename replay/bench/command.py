@@ -9,6 +9,7 @@ import click
 from vlserve.errors import UsageError
 
 WORKLOADS = ("image", "prompt", "streams", "second-turn", "mixed")
+DOCUMENT_WORKLOADS = ("pages", "scans")  # these need a model that can read a page
 COUNT = click.IntRange(min=1)
 
 
@@ -45,8 +46,8 @@ def _for_each(flag: str, values: tuple[str, ...], count: int) -> list[str | None
     "--workload",
     "names",
     multiple=True,
-    type=click.Choice(WORKLOADS),
-    help="May be repeated. Default: all.",
+    type=click.Choice(WORKLOADS + DOCUMENT_WORKLOADS),
+    help="May be repeated. Default: all but pages and scans.",
 )
 @click.option("--streams", multiple=True, type=COUNT, default=(1, 10), help="May be repeated.")
 @click.option("--repeats", type=COUNT, default=3, help="Timed rounds of each workload.")

@@ -3,9 +3,12 @@
 import base64
 import io
 import random
+from collections.abc import Iterator
 from typing import Any
 
 from PIL import Image
+
+from replay.bench.pages import Page, pages
 
 # Each is one token, after a space, in the common vocabularies: a count of words is one of tokens.
 _WORDS = """
@@ -29,6 +32,7 @@ class Inputs:
 
     def __init__(self, seed: int | None = None) -> None:
         self._random = random.Random(seed)
+        self._pages_seed = random.Random(seed).getrandbits(64)
         self._openings: set[tuple[str, ...]] = set()
 
     def words(self, count: int) -> str:
@@ -37,6 +41,10 @@ class Inputs:
             pass
         self._openings.add(opening)
         return " ".join([*opening, *self._random.choices(WORDS, k=max(count - 4, 0))])
+
+    def pages(self) -> Iterator[Page]:
+        """Each call gives the same pages, so that their scans can be compared with them."""
+        return pages(self._pages_seed)
 
     def story(self) -> str:
         """A short prompt for a long answer."""

@@ -32,6 +32,10 @@ def print_report(report: dict[str, Any]) -> None:
         for number, server in enumerate(workload["servers"], 1):
             latency.add_row(workload["name"], str(number), *_latency_cells(server))
     console.print(speed, latency)
+    for workload in report["workloads"]:
+        for number, server in enumerate(workload["servers"], 1):
+            if (rate := server["word_error_rate"]) is not None:
+                console.print(f"{workload['name']}: server {number} got {rate:.2%} of words wrong.")
     if len(report["servers"]) > 1:
         console.print("A ratio above 1 means better than server 1.")
     console.print(f"This client used {report['client_cores']:.1%} of a core.")

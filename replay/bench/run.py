@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from replay.bench.inputs import Inputs
+from replay.bench.pages import word_error_rate
 from replay.bench.workloads import (
     Answers,
     Ask,
@@ -29,6 +30,8 @@ T = TypeVar("T")
 
 # Servers may lay out the line breaks around an image differently; a tile more is 64 tokens.
 PROMPT_TOLERANCE = 0.01
+# Their rounding differs too, and may change a few words or tags of a page.
+ANSWER_TOLERANCE = 0.05
 # A server's threads spin for a moment after its last step, on the next server's cores.
 SETTLE_SECONDS = 0.1
 
@@ -39,6 +42,7 @@ class Timed:
 
     rounds: list[list[Reply] | None] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    word_errors: list[float] = field(default_factory=list)  # the rate of each page
 
     @property
     def replies(self) -> list[Reply]:
@@ -71,7 +75,7 @@ async def measure(
         sizes = [await _sizes(target, *probes) for target in targets]
         shortest = [tokens for tokens, _ in sizes]
         long_words = round((options.prompt_tokens - sizes[0][0]) / sizes[0][1])
-        catalog = Workloads(options, inputs, long_words + 4)
+        catalog = Workloads(options, inputs, long_words + 4, clients[0].model)
         cpu, began = time.process_time(), time.monotonic()
         results, problems = [], []
         for workload in (workload for name in names for workload in catalog.named(name)):
@@ -123,6 +127,11 @@ async def _run_round(
         if number >= 0:
             replies = [reply for _, reply in answers[workload.untimed :]]
             timed[index].rounds.append(None if failures else replies)
+            timed[index].word_errors += [
+                word_error_rate(ask.truth, reply.choice.text)
+                for ask, reply in answers
+                if ask.truth and not failures
+            ]
 
 
 def _failure(reply: Reply) -> str:
@@ -137,7 +146,10 @@ def _shortcuts(answers: Answers, shortest: int) -> list[str]:
     """Where a server did less than was asked of it."""
     found = []
     for ask, reply in answers:
-        if (made := reply.usage["completion_tokens"]) != ask.max_tokens:
+        if ask.truth:
+            if reply.choice.finish_reason != "stop":
+                found.append(f"a page ended with {reply.choice.finish_reason!r:.40}, not 'stop'")
+        elif (made := reply.usage["completion_tokens"]) != ask.max_tokens:
             found.append(f"generated {made} tokens where {ask.max_tokens} were asked for")
         # Only the template, and by chance the first few words, can have been seen before.
         if not ask.follows_up and (reply.cached_tokens or 0) > shortest:
@@ -145,12 +157,12 @@ def _shortcuts(answers: Answers, shortest: int) -> list[str]:
     return found
 
 
-def _check_prompts_agree(timed: Timed, baseline: Timed) -> None:
+def _check_counts_agree(timed: Timed, baseline: Timed, side: str, tolerance: float) -> None:
     for ours, theirs in zip(timed.rounds, baseline.rounds, strict=True):
         for mine, other in zip(ours or (), theirs or (), strict=False):
-            count, expected = mine.usage["prompt_tokens"], other.usage["prompt_tokens"]
-            if abs(count - expected) > PROMPT_TOLERANCE * expected:
-                timed.problems.append(f"{count} prompt tokens, but {expected} on the first server")
+            count, expected = mine.usage[f"{side}_tokens"], other.usage[f"{side}_tokens"]
+            if abs(count - expected) > tolerance * expected:
+                timed.problems.append(f"{count} {side} tokens, but {expected} on the first server")
                 return
 
 
@@ -159,7 +171,8 @@ def _summary(
 ) -> dict[str, Any]:
     servers = []
     for client, one in zip(clients, timed, strict=True):
-        _check_prompts_agree(one, timed[0])
+        _check_counts_agree(one, timed[0], "prompt", PROMPT_TOLERANCE)
+        _check_counts_agree(one, timed[0], "completion", ANSWER_TOLERANCE)
         replies = one.replies
         comparable = not one.problems and not timed[0].problems
         servers.append(
@@ -172,6 +185,7 @@ def _summary(
                 "prompt_tokens": _mean([r.usage["prompt_tokens"] for r in replies]),
                 "completion_tokens": _mean([r.usage["completion_tokens"] for r in replies]),
                 "cached_tokens": _mean([r.cached_tokens or 0 for r in replies]),
+                "word_error_rate": _mean(one.word_errors),
                 "first_token_s": percentiles([first_token(reply) for reply in replies]),
                 "between_tokens_s": percentiles(gaps(replies)),
                 "request_s": percentiles([reply.elapsed for reply in replies]),
@@ -199,8 +213,8 @@ def figures(metric: Metric, timed: Timed, baseline: Timed | None) -> dict[str, A
     }
 
 
-def _mean(counts: list[int]) -> float | None:
-    return statistics.fmean(counts) if counts else None
+def _mean(values: Sequence[float]) -> float | None:
+    return statistics.fmean(values) if values else None
 
 
 def percentiles(values: list[float]) -> dict[str, float] | None:

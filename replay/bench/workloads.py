@@ -7,11 +7,14 @@ from itertools import pairwise
 from typing import Any
 
 from replay.bench.inputs import Inputs
+from replay.bench.pages import Page, encoded
 from replay.client import CHAT, Client, Reply
+from vlserve.convert.tasks import usual_task
 
 Message = dict[str, Any]
 MIXED_TEXT_CHATS = 4
 MIXED_IMAGE_CHATS = 2
+PAGE_TOKENS = 2048  # about twice what a page needs
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Ask:
     messages: list[Message]
     max_tokens: int
     follows_up: bool = False  # so a prefix-cache hit is meant
+    truth: str | None = None  # the words of a page, whose answer is left to end by itself
+    fields: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,14 @@ class Target:
     options: Options
 
     async def send(self, ask: Ask, flowing: asyncio.Event | None = None) -> tuple[Ask, Reply]:
+        # Servers differ in which of these two forbids an early end.
+        length = {} if ask.truth else {"min_tokens": ask.max_tokens, "ignore_eos": True}
         body = {
             "model": self.client.model,
             "messages": ask.messages,
             "max_tokens": ask.max_tokens,
-            # Servers differ in which of these two forbids an early end.
-            "min_tokens": ask.max_tokens,
-            "ignore_eos": True,
+            **length,
+            **ask.fields,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -113,6 +119,7 @@ FIRST_TOKEN = Metric("first token", "s", lambda replies: first_token(replies[0])
 PREFILL = Metric("prefill", "tokens/s", lambda r: r[0].usage["prompt_tokens"] / first_token(r[0]))
 DECODE = Metric("decode", "tokens/s", _decode_rate)
 TOTAL = Metric("total", "tokens/s", _total_rate)
+WHOLE_PAGE = Metric("whole page", "s", lambda replies: replies[0].elapsed)
 LONGEST_PAUSE = Metric("longest pause", "s", lambda replies: max(gaps(replies), default=0.0))
 
 
@@ -123,7 +130,8 @@ def user(text: str) -> Message:
 class Workloads:
     """`long_words` is how many words make a prompt of the length that was asked for."""
 
-    def __init__(self, options: Options, inputs: Inputs, long_words: int) -> None:
+    def __init__(self, options: Options, inputs: Inputs, long_words: int, model: str) -> None:
+        self._model = model
         self._options = options
         self._inputs = inputs
         self._long_words = long_words
@@ -135,6 +143,8 @@ class Workloads:
             "streams": [self._streams(count) for count in self._options.streams],
             "second-turn": [Workload(name, (FIRST_TOKEN,), self._second_turn, untimed=1)],
             "mixed": [Workload(name, (TOTAL, LONGEST_PAUSE), self._mixed)],
+            "pages": [self._pages(name, scanned=False)],
+            "scans": [self._pages(name, scanned=True)],
         }[name]
 
     def _image(self) -> Round:
@@ -171,6 +181,21 @@ class Workloads:
             return [*await texts, *(answer for chat in images for answer in chat)]
 
         return run
+
+    def _pages(self, name: str, scanned: bool) -> Workload:
+        pages = self._inputs.pages()
+
+        def draw() -> Round:
+            ask = self._page(next(pages), scanned)
+            return lambda target: target.in_turn([ask])
+
+        return Workload(name, (WHOLE_PAGE, FIRST_TOKEN, DECODE), draw)
+
+    def _page(self, page: Page, scanned: bool) -> Ask:
+        """As `vlserve convert` asks for it."""
+        image = encoded(page.scan(), "JPEG") if scanned else encoded(page.image(), "PNG")
+        fields = usual_task(self._model).body(image, "" if scanned else page.text)
+        return Ask(fields.pop("messages"), PAGE_TOKENS, truth=page.text, fields=fields)
 
     def _stories(self, count: int) -> list[Ask]:
         tokens = self._options.output_tokens

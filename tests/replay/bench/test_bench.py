@@ -1,17 +1,21 @@
 import json
 import re
+from itertools import islice
 
 import pytest
 from click.testing import CliRunner
 
-from replay.bench import run, workloads
+from replay.bench import pdf, run, workloads
 from replay.bench.command import bench
+from replay.bench.inputs import Inputs
+from replay.bench.pages import pages, word_error_rate
 from replay.client import Reply
 from tests.support import server_faults as faults
 from tests.support.checkpoints import tiny
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, Response
 from tests.support.server import FAKE, Server
 from vlserve.errors import UsageError
+from vlserve.multimodal.decoders import open_document
 
 SMALL = ["--output-tokens", "8", "--prompt-tokens", "150", "--image-size", "96x64"]
 ONCE = ["--repeats", "1", "--warmup", "0"]
@@ -112,3 +116,37 @@ def test_figures_follow_from_the_times():
     for metric in (workloads.FIRST_TOKEN, workloads.PREFILL):
         assert run.figures(metric, run.Timed([[fast]]), run.Timed([[slow]]))["ratio"] == 4
     assert run.percentiles(list(range(1, 201))) == {"p50": 100, "p90": 180, "p99": 198, "max": 200}
+
+
+def test_pages_end_by_themselves_and_only_scans_lack_the_text_layer():
+    truth = next(Inputs(seed=1).pages()).text
+
+    def reads(left_out, finish_reason="stop"):
+        def reply(call):
+            text, prompt = truth.split()[left_out:], len(str(call.body.get("messages")))
+            choice = {"delta": {"content": " ".join(text)}, "finish_reason": finish_reason}
+            usage = {"prompt_tokens": prompt, "completion_tokens": len(text)}
+            return Response.events({"choices": [choice], "usage": usage}, "[DONE]")
+
+        return Proxy(fault=reply)
+
+    flags = ["--model", "docling", "--seed", "1", "--json", *ONCE, "--workload", "pages"]
+    with reads(0) as right, reads(5) as near, reads(99) as short, reads(0, "length") as cut:
+        done = invoke([s.url for s in (right, near, short, cut)], *flags, "--workload", "scans")
+    page, scan = (call.body for call in right.calls[-2:])
+    assert page["prediction"]["content"] == truth and "prediction" not in scan
+    assert "ignore_eos" not in page and page["messages"][0]["content"][1]["text"].endswith(
+        "docling."
+    )
+    for workload in json.loads(done.stdout)["workloads"]:
+        servers = workload["servers"]
+        assert [s["word_error_rate"] * len(truth.split()) for s in servers] == pytest.approx(
+            [0, 5, 99, 0]
+        )
+        assert [bool(s["metrics"][0]["ratio"]) for s in servers] == [True, True, False, False]
+
+
+def test_a_pages_true_text_is_its_text_layer_and_markup_is_no_error():
+    for page in islice(pages(seed=2), 3):
+        assert open_document(pdf.write([page.content])).text(0) == page.text
+    assert word_error_rate("a b c d", "<text><loc_1>a</text> ## x | c |---| d e") == 0.5
