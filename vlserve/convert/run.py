@@ -17,7 +17,7 @@ from vlserve.batches.offline import INTERRUPTED, RESUME, local_service, stop_at_
 from vlserve.batches.progress import progress
 from vlserve.batches.reader import Line
 from vlserve.batches.results import Result
-from vlserve.checkpoint import load_checkpoint
+from vlserve.checkpoint import checkpoint_for
 from vlserve.config import Settings
 from vlserve.convert import sources
 from vlserve.convert.output import Document, Output
@@ -181,7 +181,7 @@ async def convert(
 async def _engine(
     settings: Settings, stop: asyncio.Event
 ) -> AsyncIterator[tuple[Complete, VisionSpec]]:
-    checkpoint = load_checkpoint(settings.model, settings.revision, weights=settings.reads_weights)
+    checkpoint = checkpoint_for(settings)
     if checkpoint.vision is None:
         raise UsageError(f"{settings.model} takes no images.")
     async with local_service(settings, checkpoint, stop) as service:
