@@ -1,12 +1,14 @@
 """Masks, as the sampler asks for them, from a real worker."""
 
 import numpy as np
+import psutil
 import pytest
 from llguidance import LLMatcher
 
 from tests.support.checkpoints import tiny
 from vlserve.checkpoint import load_checkpoint
 from vlserve.engine.sampling.grammar import Grammars
+from vlserve.engine.sampling.mask_worker import SAVED_SECONDS
 from vlserve.engine.sequence import SequenceState
 from vlserve.prompt.tokenizer import Tokenizer
 from vlserve.types import Prompt, SamplingParams
@@ -51,12 +53,23 @@ def test_a_mask_that_would_take_minutes_fails_its_own_sequences_alone(grammars):
     worker = grammars._worker
     *guilty, innocent = grammars.masks([*(position(costly, "01") for _ in range(64)), sound])
     assert guilty == [None] * 64
-    assert grammars._worker is not worker
+    assert grammars._worker is worker
     assert allowed(innocent) == ["234"]
 
 
-def test_a_worker_that_is_killed_from_outside_costs_no_sequence(grammars):
+def test_after_one_such_grammar_the_next_ones_cost_less_however_long_their_output(grammars):
+    costly = [position(f"[01]{{{n}}}" + "2?3?" * 20_000 + "4", "0" * n) for n in range(200, 205)]
+    assert grammars.masks(costly[:1]) == [None]
+    worker = psutil.Process(grammars._worker._process.pid)
+    before = worker.cpu_times().children_user
+    assert grammars.masks(costly[1:]) == [None] * 4
+    assert 0 < worker.cpu_times().children_user - before < 2 * SAVED_SECONDS
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_a_worker_that_is_killed_from_outside_costs_no_sequence(grammars, fork):
     sound = position(CODE, "01xyz")
     grammars.masks([sound])
-    grammars._worker.end()
+    worker = psutil.Process(grammars._worker._process.pid)
+    (worker.children()[0] if fork else worker).kill()
     assert allowed(*grammars.masks([sound])) == ["234"]

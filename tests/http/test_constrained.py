@@ -11,7 +11,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.support.chats import CHAT, events, plain_image, user
+from tests.support.chats import CHAT, error_of, events, plain_image, user
 from tests.support.checkpoints import tiny
 from tests.support.server import Server
 
@@ -106,3 +106,17 @@ def test_constrained_choices_resume_unchanged_after_the_engine_is_killed(real):
     streamed = ["".join(c["delta"]["content"] for c in choices if c["index"] == i) for i in (0, 1)]
     assert streamed == calm
     assert re.fullmatch(fields["structured_outputs"]["regex"], calm[0])
+
+
+@pytest.mark.parametrize("lead", [2, 100], ids=["before the engine", "in mid-answer"])
+def test_a_grammar_whose_masks_take_minutes_fails_alone_with_no_restart(real, lead):
+    regex = f"[01]{{{lead}}}" + "2?3?" * 20_000 + "4"
+    sound = {"structured_outputs": {"regex": "([a-c]{9}[0-9]){40}"}}
+    calm, restarts = texts(ask(real, **sound)), real.health()["restarts"]
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(ask, real, **sound)
+        body = {"messages": user("Go."), "structured_outputs": {"regex": regex}, "n": 4}
+        error = error_of(real.http.post(CHAT, json=body), 400)
+    assert error["code"] == ("invalid_schema" if lead == 2 else "invalid_value")
+    assert texts(beside.result()) == calm
+    assert real.health()["restarts"] == restarts

@@ -172,9 +172,9 @@ async def _compile(source: str) -> str:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
     if process.returncode == -signal.SIGPROF:
-        return f"it takes over {COMPILE_SECONDS:g} s to compile, the limit"
+        return f"it takes over {COMPILE_SECONDS:g} s to compile and to begin, the limit"
     if process.returncode in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS):
-        return "it is too deeply nested to compile"
+        return "it is too large or too deeply nested to compile"
     if process.returncode:
         raise _interrupted()
     problem, *details = output.decode().split("\n")

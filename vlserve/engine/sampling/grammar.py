@@ -53,6 +53,11 @@ class Answer(Struct, array_like=True):
     bits: bytes = b""
     forced: list[int] = []
     error: str = ""
+    ended: int = 0  # the exit code of the worker's fork. The next knows no matcher.
+
+
+class _Overdrawn(Exception):
+    """Its argument is `Answer.ended`."""
 
 
 @dataclass
@@ -83,11 +88,13 @@ class Grammars:
                     masks[left[0][0]] = self._read(worker.answer())
                     left.popleft()
                     self._tick()
-            except (EOFError, ConnectionError):
-                self._worker = None
+            except (_Overdrawn, EOFError, ConnectionError) as error:
+                if not isinstance(error, _Overdrawn):
+                    self._worker = None
+                    worker.end()
                 row, (state, _, _) = left[0]
                 # Memory is shared, so only a new worker can show whose fault a lack of it is.
-                if worker.end() == -signal.SIGPROF or row == retried:
+                if error.args == (-signal.SIGPROF,) or row == retried:
                     log.warning("A grammar cannot go on: it takes too much time or memory.")
                     self._refused[state.params.grammar] = True
                 retried = row
@@ -126,7 +133,11 @@ class _Worker:
         self._channel.send_bytes(msgpack.encode((kept, asks)))
 
     def answer(self) -> Answer:
-        return msgpack.decode(self._channel.recv_bytes(), type=Answer)
+        answer = msgpack.decode(self._channel.recv_bytes(), type=Answer)
+        if answer.ended:
+            self._cursors.clear()
+            raise _Overdrawn(answer.ended)
+        return answer
 
     def _ask(self, state: SequenceState, index: int, draft: Sequence[int]) -> Ask:
         cursor, grammar = self._cursors.get(state), None
@@ -137,6 +148,6 @@ class _Worker:
         return Ask(cursor.matcher, grammar, tokens, draft)
 
 
-def _end(process: "subprocess.Popen[bytes]") -> int:
+def _end(process: "subprocess.Popen[bytes]") -> None:
     process.kill()
-    return process.wait()
+    process.wait()
