@@ -1,9 +1,11 @@
 """The address rule is tested as a function. The fetcher only ever meets this file's own hosts."""
 
+import asyncio
 import gzip
 import shutil
 import ssl
 import subprocess
+import threading
 import time
 from ipaddress import ip_address
 
@@ -11,7 +13,7 @@ import pytest
 
 from tests.support.media import Host
 from vlserve.errors import UsageError
-from vlserve.multimodal import fetch
+from vlserve.multimodal import fetch, limits
 from vlserve.multimodal.allowance import Allowance, TooLarge, Total
 from vlserve.multimodal.fetch import Fetcher, is_public
 from vlserve.multimodal.jobs import BadMedia
@@ -185,3 +187,21 @@ async def test_a_certificate_is_checked_against_the_name(tmp_path, names, monkey
 def test_an_allowed_domain_must_be_a_host(entry):
     with pytest.raises(UsageError, match="is not a host"):
         Fetcher([entry], 1)
+
+
+async def test_a_host_that_hangs_holds_up_only_its_own_fetches(host, names, monkeypatch):
+    monkeypatch.setattr(limits, "FETCHES", 4)
+    monkeypatch.setattr(limits, "HOST_FETCHES", 2)
+    released = threading.Event()
+    host.routes["/never"] = lambda _: released.wait(60)
+    fetcher = Fetcher(["slow.test", "quick.test"], 60)
+
+    def start(name, path):
+        url = f"http://{name}:{host.port}{path}"
+        return asyncio.create_task(fetcher.fetch(url, Allowance(99, Total(99))))
+
+    hanging = [start("slow.test", "/never") for _ in range(8)]
+    assert await asyncio.wait_for(start("quick.test", "/cat"), 30) == b"picture"
+    assert names.count("slow.test") == 2
+    released.set()
+    await asyncio.gather(*hanging, return_exceptions=True)

@@ -38,11 +38,18 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_num_seqs: Positive
     max_num_batched_tokens: Positive
     encoder_stages: Positive
+    # Version 1 has none of these.
+    encoder_cache_tokens: Natural | None = None
+    encoder_budget: Positive | None = None
+    state_slots: Natural | None = None
+    draft_rows: Natural | None = None
+    lookahead: bool | None = None
 
 
 class Failure(Struct, frozen=True, kw_only=True):
     kind: Literal["exception", "death", "hang", "stall", "starvation", "non_finite"]
     detail: str
+    phase: Literal["intake", "step", "between"] = "step"
     steps: tuple[int, ...] = ()  # in flight
     seqs: tuple[int, ...] = ()  # under suspicion
 
@@ -118,6 +125,11 @@ class Sequence(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cached: Natural = 0  # its prefix-cache hit, if it was admitted before the first step
     cache_salt: str = ""
     text_layer: tuple[Index, ...] = ()
+    background: bool = False
+    isolated: bool = False
+    # The last step that had been planned when the engine took it in, and when it let it go.
+    joined: Natural | None = None
+    left: Natural | None = None
 
 
 class Encode(Struct, frozen=True, kw_only=True):

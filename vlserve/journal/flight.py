@@ -71,6 +71,14 @@ class FlightRecorder:
         size = latest.origin_bytes if latest and latest.origin is origin else origin_size(origin)
         self._sequences[submit.seq] = Tracked(submit, origin, size, list(submit.output))
 
+    def taking(self, seq: int) -> None:
+        if (sequence := self._sequences.get(seq)) is not None:
+            sequence.joined = self._latest_step
+
+    def aborted(self, seq: int) -> None:
+        if (sequence := self._sequences.get(seq)) is not None and sequence.left is None:
+            sequence.left = self._latest_step
+
     def planned(self, step: Step) -> None:
         if not self._on:
             return
@@ -106,7 +114,7 @@ class FlightRecorder:
                 sequence.first_token = sequence.first_token or now
         for seq, reason in result.finished:
             if (sequence := self._sequences.get(seq)) is not None:
-                sequence.finish_reason = reason
+                sequence.finish_reason, sequence.left = reason, self._latest_step
 
     def released(self, seq: int, outcome: FinishReason | ApiError | None) -> None:
         sequence = self._sequences.get(seq)
@@ -127,6 +135,10 @@ class FlightRecorder:
             detail, name = bodies.scrub(fault.detail), folder.name if folder else None
             self._on_fault(Incident(kind=fault.kind, detail=detail, time=when, bundle=name))
         return folder
+
+    @property
+    def _latest_step(self) -> int:
+        return self._steps[-1].index if self._steps else 0
 
     async def _bundle(self, fault: Fault, known: Path | None) -> Path | None:
         if not self._on or self._capacity is None:

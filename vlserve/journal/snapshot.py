@@ -51,6 +51,8 @@ class Tracked:
     # Its block tables, each with the step that began it. They only grow, so copies share them.
     tables: list[tuple[int, list[int]]] = field(default_factory=list)
     last_step: int | None = None
+    joined: int | None = None  # these two as in a bundle
+    left: int | None = None
     first_token: float | None = None
     ended: float | None = None
     finish_reason: str | None = None
@@ -92,7 +94,7 @@ class Snapshot:
         fault = self.fault
         failing = tuple(step.index for step in steps if step.index in fault.steps)
         failure = stored.Failure(
-            kind=fault.kind, detail=fault.detail, steps=failing, seqs=fault.seqs
+            kind=fault.kind, detail=fault.detail, phase=fault.phase, steps=failing, seqs=fault.seqs
         )
         limits = stored.stored_limits(self.capacity)
         described = stored.BundleManifest(**structs.asdict(manifest), limits=limits, fault=failure)
@@ -110,7 +112,10 @@ class Snapshot:
         return bundle
 
     def _window(self) -> tuple[tuple[stored.Step, ...], set[int]]:
-        """The latest steps that fit, and the sequences that they and the fault name."""
+        """The latest steps that fit, and the sequences that they and the fault name.
+
+        A scheduler's fault may also turn on sequences that never ran.
+        """
         failing = min(self.fault.steps, default=self.steps[-1].index if self.steps else 0)
         steps: list[stored.Step] = []
         seqs: set[int] = set()
@@ -123,10 +128,12 @@ class Snapshot:
                 break
             steps.append(step)
             seqs |= step.seqs
-        for seq in (set(self.fault.seqs) & self.sequences.keys()) - seqs:
-            size += self.sequences[seq].nbytes
-            if size <= MAX_BUNDLE_BYTES:
-                seqs.add(seq)
+        scheduled = self.fault.phase != "step" or self.fault.kind == "stall"
+        for seq in (*self.fault.seqs, *(self.sequences if scheduled else ())):
+            if seq in self.sequences and seq not in seqs:
+                size += self.sequences[seq].nbytes
+                if size <= MAX_BUNDLE_BYTES:
+                    seqs.add(seq)
         return tuple(reversed(steps)), seqs
 
     def _step(self, tracked: TrackedStep) -> stored.Step:
@@ -202,6 +209,10 @@ def _add_sequence(bundle: stored.Bundle, key: str | None, tracked: Tracked) -> N
         cached=earlier[-1] if earlier else 0,
         cache_salt=submit.prompt.cache_salt,
         text_layer=submit.prompt.text_layer,
+        background=submit.background,
+        isolated=submit.isolated,
+        joined=tracked.joined,
+        left=tracked.left,
     )
     bundle.pixels.update({digest: p.data for digest, p in submit.prompt.pixels.items()})
 

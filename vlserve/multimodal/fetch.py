@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable
 from contextlib import aclosing
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from weakref import WeakValueDictionary
 
 import httpx
 
@@ -55,12 +56,14 @@ class Fetcher:
         self._allowed = {_allowed_host(entry) for entry in allowed_domains}
         self._timeout = timeout
         self._slots = asyncio.Semaphore(limits.FETCHES)
+        self._host_slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._tls: ssl.SSLContext | None = None
 
     async def fetch(self, address: str, allowance: Allowance) -> bytes:
         try:
-            async with self._slots, running_timeout(self._timeout):
-                url = httpx.URL(address.strip())
+            url = httpx.URL(address.strip())
+            share = self._host_slots.setdefault(url.host, asyncio.Semaphore(limits.HOST_FETCHES))
+            async with share, self._slots, running_timeout(self._timeout):
                 for _ in range(limits.REDIRECTS + 1):
                     result = await self._get(url, allowance)
                     if isinstance(result, bytes):

@@ -14,6 +14,7 @@ PROFILE_BYTES = 16 * MIB  # of a PNG's colour profile, inflated
 URL_CHARACTERS = 16_384  # for http(s) and file URLs
 REDIRECTS = 5
 FETCHES = 64  # at once, for all requests: each takes a file descriptor
+HOST_FETCHES = 32  # of those, so that a host that hangs holds up only its own
 
 DPI = 144  # of a PDF's pages, unless a request says otherwise
 DPI_RANGE = (18, 1200)

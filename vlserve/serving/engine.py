@@ -19,7 +19,8 @@ from vlserve.supervisor.child import Launcher
 from vlserve.supervisor.generation import Generation, Origin
 from vlserve.supervisor.supervisor import Supervisor
 
-SCORES_AT_ONCE = 64  # of a prompt, between turns of the event loop
+# Between turns of the event loop: scores of a prompt, and of each choice's tokens.
+SCORES_AT_ONCE, SAMPLES_AT_ONCE = 64, 16
 
 
 class EngineBackend(Backend):
@@ -144,14 +145,15 @@ async def _follow_all(
 
 
 async def _follow(choice: Choice, generation: Generation, emit: Emit) -> None:
+    count = 0
     async for sample in generation:
-        delta = choice.feed(sample)
+        delta, count = choice.feed(sample), count + 1
         if choice.stopped:
             generation.cancel("stop")
         await emit(delta)
         if choice.stopped:
             break
-        if delta.scores:  # writing out a backlog of them would hold the loop
+        if delta.scores and count % SAMPLES_AT_ONCE == 0:  # a backlog would hold the loop
             await asyncio.sleep(0)
     delta = choice.finish(generation.finish_reason)
     if generation.scheduled_at is not None:

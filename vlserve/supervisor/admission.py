@@ -5,12 +5,15 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from cachetools import TTLCache
+
 from vlserve.config import Settings
 from vlserve.errors import ApiError, invalid
 from vlserve.supervisor.blame import Suspect
 from vlserve.types import Prompt
 
 QUARANTINE_SECONDS = 600.0
+MAX_QUARANTINED = 4096
 # A reply counts in steps of this size, so one that is smaller never fails for want of room.
 REPLY_STEP = 1 << 18
 
@@ -99,22 +102,18 @@ class Admission:
 
 class Quarantine:
     def __init__(self) -> None:
-        self._entries: dict[bytes, tuple[float, str]] = {}
+        self._entries: TTLCache[bytes, tuple[float, str]]
+        self._entries = TTLCache(MAX_QUARANTINED, QUARANTINE_SECONDS)
 
     def add(self, suspect: Suspect, message: str) -> None:
         self._entries[suspect.fingerprint()] = (time.monotonic() + QUARANTINE_SECONDS, message)
 
     def refusal(self, suspect: Suspect) -> ApiError | None:
-        if not self._entries:
-            return None
-        now = time.monotonic()
-        self._entries = {key: entry for key, entry in self._entries.items() if entry[0] > now}
-        if (entry := self._entries.get(suspect.fingerprint())) is None:
+        if not self._entries or (entry := self._entries.get(suspect.fingerprint())) is None:
             return None
         until, message = entry
-        return ApiError(
-            500, "engine_fault", f"{message} It is refused for {until - now:.0f} s more."
-        )
+        left = until - time.monotonic()
+        return ApiError(500, "engine_fault", f"{message} It is refused for {left:.0f} s more.")
 
 
 def _overloaded(limit: str) -> ApiError:

@@ -14,6 +14,9 @@ from vlserve.errors import ApiError
 from vlserve.messages import FinishReason, Sample
 from vlserve.types import Prompt, SamplingParams
 
+# As Python objects: a sample, and each of its alternatives.
+SAMPLE_BYTES, ALTERNATIVE_BYTES = 200, 120
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -29,7 +32,7 @@ class Origin:
 class Generation:
     """An async iterator of samples. It ends with `finish_reason` set, or raises `ApiError`.
 
-    Unread samples wait here, so a slow reader holds up no one. They cannot outnumber the context.
+    Unread samples wait here, so a slow reader holds up no one. `Backlog` bounds them.
     """
 
     def __init__(
@@ -64,6 +67,10 @@ class Generation:
     def length(self) -> int:
         return len(self.prompt.token_ids) + len(self.output)
 
+    @property
+    def unread_bytes(self) -> int:
+        return len(self._unread) * (SAMPLE_BYTES + ALTERNATIVE_BYTES * (self.params.logprobs or 0))
+
     def fingerprint(self) -> bytes:
         """Equal for a request that is sent again, whatever seed it is given."""
         work = (self.prompt.token_ids, self.prompt.spans, structs.replace(self.params, seed=0))
@@ -74,6 +81,13 @@ class Generation:
         self._unread.clear()
         if not self.ended:
             self.outcome = reason
+            self._on_cancel(self)
+
+    def abandon(self, error: ApiError) -> None:
+        """Its reader gets this error in place of the unread samples, even if it has finished."""
+        self._unread.clear()
+        self.outcome = error
+        if not self.ended:
             self._on_cancel(self)
 
     def deliver(self, sample: Sample) -> None:

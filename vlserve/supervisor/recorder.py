@@ -17,6 +17,12 @@ class Recorder(Protocol):
     def submitted(self, submit: Submit, origin: Origin) -> None:
         """A sequence keeps its number across restarts. Canaries have the endpoint `canary`."""
 
+    def taking(self, seq: int) -> None:
+        """The engine has come to this sequence's `Submit`."""
+
+    def aborted(self, seq: int) -> None:
+        """The engine has come to its `Abort`."""
+
     def planned(self, step: Step) -> None:
         """It may name a sequence that was released a moment ago."""
 

@@ -15,6 +15,7 @@ from vlserve.metrics import Metrics
 from vlserve.spec import Checkpoint
 from vlserve.supervisor import canary
 from vlserve.supervisor.admission import Admission, Quarantine
+from vlserve.supervisor.backlog import Backlog
 from vlserve.supervisor.blame import MAX_RESTARTS, RESTART_WINDOW
 from vlserve.supervisor.child import Launcher
 from vlserve.supervisor.dispatcher import Dispatcher, Verdict
@@ -65,6 +66,7 @@ class Supervisor:
         self._dispatcher = Dispatcher(settings.watchdog_timeout, self)
         self._admission = admission
         self._launcher = launcher
+        self._backlog = Backlog(settings)
         self._quarantine = Quarantine()
         self._outages = Outages()
         self._reports = Reports(metrics, recorder)
@@ -110,6 +112,7 @@ class Supervisor:
         if refusal := self._refusal(generation):
             raise refusal
         self._admission.take(prompt, background)
+        self._backlog.watch(generation)
         self._dispatcher.add(generation)
         return generation
 
@@ -124,6 +127,16 @@ class Supervisor:
             self._recorder.released(generation.seq, generation.outcome)
         if not _is_canary(generation):
             self._admission.release(generation.prompt, generation.background)
+
+    def taking(self, seq: int) -> None:
+        if self._recorder:
+            self._recorder.taking(seq)
+        self._dispatcher.taking(seq)
+
+    def aborted(self, seq: int) -> None:
+        if self._recorder:
+            self._recorder.aborted(seq)
+        self._dispatcher.aborted(seq)
 
     def planned(self, step: Step) -> None:
         if self._recorder:
@@ -141,6 +154,7 @@ class Supervisor:
         self.loaded(result.load)
         if failed := self._dispatcher.stepped(result):
             self._fail_rows(failed, result.index)
+        self._backlog.stepped(result.index)
 
     def loaded(self, load: Load) -> None:
         if self.status == "ok":
