@@ -7,7 +7,11 @@ from unittest import SkipTest
 from vlserve.engine import diagnosis
 from vlserve.kernels.select import choose_device
 
-TESTS = ("tests.kernels.gpu.test_kernels", "tests.engine.test_gpu_runner")
+TESTS = (
+    "tests.kernels.gpu.test_kernels",
+    "tests.kernels.gpu.test_quantized_kernels",
+    "tests.engine.test_gpu_runner",
+)
 
 
 def show_machine() -> None:

@@ -19,6 +19,7 @@ from vlserve.engine.runner.memory import size
 from vlserve.errors import UsageError
 from vlserve.kernels import cpu, select
 from vlserve.kernels.gpu import machine
+from vlserve.kernels.quantized import FP8_BY_ROW
 from vlserve.kernels.reference import FP8, Kernels
 from vlserve.kernels.samples import Inputs, Shapes
 from vlserve.kernels.selfcheck import Check, checks, summarize
@@ -26,7 +27,7 @@ from vlserve.layers.layer import Room
 from vlserve.layers.weights import RandomWeights
 from vlserve.models.transformer import Transformer
 from vlserve.resources import available_memory, usable_cores
-from vlserve.spec import ExpertSpec, RecurrentSpec, TextSpec
+from vlserve.spec import ExpertSpec, RecurrentSpec, Scheme, TextSpec
 
 # Qwen2-VL-7B's, with the head norms, vision heads and activations of the other families.
 DEFAULT_SHAPES = Shapes(
@@ -41,6 +42,7 @@ DEFAULT_SHAPES = Shapes(
     # Qwen3.5's heads, but few, as they are all alike.
     recurrent=RecurrentSpec(key_heads=1, value_heads=2, key_dim=128, value_dim=128, taps=4),
     experts=ExpertSpec(count=8, chosen=2, size=512, shared_size=512),
+    schemes=(FP8_BY_ROW, Scheme(kind="int", bits=4, inputs=128)),
 )
 PACKAGES = ("torch", "triton", "flashinfer-python", "transformers")
 CPU_FORMATS = (("auto", None), ("float32", None), ("bfloat16", None), ("auto", "int8"))

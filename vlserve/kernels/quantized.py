@@ -17,6 +17,7 @@ ROW_GROUP = 128
 LEAST_GROUP = 32
 # What no product reads is rounded to this, which adds a fifth of FP8's own error.
 BYTES = Scheme(kind="int", bits=8, inputs=64)
+FP8_BY_ROW = Scheme(kind="float", bits=8)  # what `--quantization fp8` makes
 # What a weight of each `Scheme.format` takes where codes are kept, with its share of the scales.
 CODE_BYTES = {"int4": 0.57, "int8": 1.07, "fp8": 1.07}
 SLAB_WEIGHTS = 1 << 18

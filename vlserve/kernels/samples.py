@@ -20,8 +20,9 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
+from vlserve.kernels.quantized import FP8, quantize
 from vlserve.kernels.reference import Kernels
-from vlserve.spec import Activation, Checkpoint, ExpertSpec, RecurrentSpec
+from vlserve.spec import Activation, Checkpoint, ExpertSpec, RecurrentSpec, Scheme
 
 # A sequence in a step: how many tokens are cached already, and how many are new.
 Span = tuple[int, int]
@@ -42,12 +43,15 @@ class Shapes:
     activations: tuple[Activation, ...] = ("silu",)
     recurrent: RecurrentSpec | None = None
     experts: ExpertSpec | None = None
+    schemes: tuple[Scheme, ...] = ()  # of quantised weights
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, block_size: int) -> "Shapes":
         text, vision = checkpoint.text, checkpoint.vision
         sizes = (text.hidden_size, text.heads, text.kv_heads, text.head_dim, block_size)
         shapes = cls(*sizes, text.qk_norm, recurrent=text.recurrent, experts=text.experts)
+        if checkpoint.quantization is not None:
+            shapes = replace(shapes, schemes=checkpoint.quantization.schemes)
         if vision is None:
             return shapes
         activations = tuple(dict.fromkeys(("silu", "gelu", vision.activation)))
@@ -74,9 +78,28 @@ class Inputs:
         weight = self.values(width, scale=0.2, mean=1.0)
         return Norm(weight, self.values(width, scale=0.2) if bias else None, 1e-6)
 
-    def linear(self, inputs: int, rows: int, gated: bool = False) -> Linear:
+    def linear(
+        self, inputs: int, rows: int, gated: bool = False, scheme: Scheme | None = None
+    ) -> Linear:
         weight = self.values(rows, inputs, scale=inputs**-0.5)
-        return self.kernels.pack(weight, self.values(rows, scale=0.2), gated=gated)
+        return self._pack(weight, self.values(rows, scale=0.2), gated, scheme)
+
+    def _pack(
+        self, weight: Tensor, bias: Tensor | None, gated: bool, scheme: Scheme | None
+    ) -> Linear:
+        if scheme is None:
+            return self.kernels.pack(weight, bias, gated=gated)
+        own = quantize(weight.cpu(), scheme)  # on one device, so that both sides round alike
+        zeros = self._random.integers(-1, 2, own.zeros.shape, np.int8) * (scheme.kind == "int")
+        codes, scales = (x.to(weight.device) for x in (own.codes, own.scales))
+        own = replace(own, codes=codes, scales=scales, zeros=self.kernels.upload(zeros))
+        return self.kernels.pack_quantized(own, bias, gated=gated)
+
+    def fp8_values(self, tokens: int, width: int) -> Tensor:
+        """Rows that lose nothing when they are scaled to the range of FP8 and rounded to it."""
+        x = self.values(tokens, width).cpu().to(FP8).float()
+        x[:, 0] = torch.finfo(FP8).max / 64
+        return self.kernels.place(x)
 
     def rotation(self, tokens: int, head_dim: int) -> Rotation:
         angles = self._random.uniform(-4, 4, (tokens, head_dim // 2)).astype(np.float32)
@@ -111,15 +134,19 @@ class Inputs:
         batch = self.batch([(0, tokens) for tokens, _, _ in chunks], tables)
         return replace(batch, states=self.kernels.upload(np.array(chunks, np.int32)[:, 1:].copy()))
 
-    def experts(self, width: int, inner: int = 32) -> tuple[Router, Linear, Linear]:
+    def experts(
+        self, width: int, inner: int = 32, scheme: Scheme | None = None
+    ) -> tuple[Router, Linear, Linear]:
         """An expert's logit is the input of its own number."""
-        spec, pack = self.shapes.experts, self.kernels.pack
+        spec = self.shapes.experts
         assert spec is not None
         shared = -(-spec.shared_size // spec.size)
         total = spec.count + shared
-        router = pack(torch.eye(total, width), exact=True)
-        up = pack(self.values(2 * total * inner, width, scale=width**-0.5), gated=True)
-        down = pack(self.values(total * width, inner, scale=inner**-0.5))
+        router = self.kernels.pack(torch.eye(total, width), exact=True)
+        up = self._pack(
+            self.values(2 * total * inner, width, scale=width**-0.5), None, True, scheme
+        )
+        down = self._pack(self.values(total * width, inner, scale=inner**-0.5), None, False, scheme)
         return Router(router, spec.chosen, shared), up, down
 
     def routed(self, tokens: int, router: Router) -> Tensor:

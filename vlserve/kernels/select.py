@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
@@ -11,7 +12,8 @@ from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.kernels import cpu
 from vlserve.kernels.gpu import machine
-from vlserve.kernels.gpu.base import GpuKernels
+from vlserve.kernels.gpu.base import GpuKernels, substitute
+from vlserve.kernels.quantized import FP8_BY_ROW
 from vlserve.kernels.reference import FP8, Kernels
 from vlserve.kernels.samples import Shapes
 from vlserve.kernels.selfcheck import checks, summarize
@@ -38,7 +40,10 @@ class Broken(Unavailable):
 def select_kernels(
     settings: Settings, checkpoint: Checkpoint, tick: Callable[[], None] = lambda: None
 ) -> Kernels:
-    return choose(settings, Shapes.of(checkpoint, settings.block_size), checkpoint.dtype, tick)
+    shapes = Shapes.of(checkpoint, settings.block_size)
+    if settings.quantization == "fp8" and not shapes.schemes:
+        shapes = replace(shapes, schemes=(FP8_BY_ROW,))
+    return choose(settings, shapes, checkpoint.dtype, tick)
 
 
 def choose(settings: Settings, shapes: Shapes, stored: str, tick: Callable[[], None]) -> Kernels:
@@ -82,7 +87,11 @@ def verify(kernels: Kernels, shapes: Shapes, deterministic: bool, repair: bool) 
                 suspect = next((s for s in check.suspects if s not in kernels.replaced), None)
                 if suspect is None or not kernels.fall_back(suspect):
                     raise Unavailable(problem) from error
-                log.warning("USING TORCH FOR %s in place of %s: %s", suspect, kernels.name, problem)
+                new = substitute(suspect)
+                old = kernels.name if new == "torch" else "torch"
+                log.warning(
+                    "USING %s FOR %s in place of %s: %s", new.upper(), suspect, old, problem
+                )
         kernels.tick()
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlserve.kernels.gpu.base import TORCH_FP8, TORCH_INT4
 from vlserve.kernels.interface import (
     Batch,
     DeltaRule,
@@ -23,9 +24,10 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
+from vlserve.kernels.quantized import BYTES
 from vlserve.kernels.reference import FP8, Kernels
 from vlserve.kernels.samples import Advance, Inputs, Shapes, Span, overrides
-from vlserve.spec import Activation
+from vlserve.spec import Activation, Scheme
 
 # The largest error of any row, relative to that row's length: a few roundings of each format.
 # With integer products, attention and the cache are in a 16-bit float format.
@@ -50,6 +52,10 @@ class Check:
         reference, limit = Kernels(torch.device("cpu"), torch.float32), tolerance(kernels)
         if kernels.cache_dtype == FP8 and "paged_attention" in self.suspects:
             reference.cache_dtype, limit = FP8, FP8_CACHE_TOLERANCE
+        if "quantized" in self.suspects and kernels.name == "cpu":
+            limit = max(
+                limit, TOLERANCES["int16"]
+            )  # the products of codes, whatever the others are
         with torch.inference_mode():
             actual = self.run(Inputs(kernels, shapes, kernels.dtype))
             expected = self.run(Inputs(reference, shapes, kernels.dtype))
@@ -117,6 +123,9 @@ def checks(kernels: Kernels, shapes: Shapes, deterministic: bool = False) -> lis
     if overrides(kernels, "fuse_decoder"):
         found.append(Check("fused_decoder", (), partial(_fused_decoder, spans=mixed)))
     found += _hybrid_checks(shapes, deterministic)
+    if kernels.keeps_codes and shapes.schemes:
+        for scheme in dict.fromkeys((*shapes.schemes, BYTES)):
+            found += _quantized_checks(shapes, scheme, deterministic)
     if overrides(kernels, "draw"):
         found.append(Check("penalize", ("penalize",), _penalize))
         found.append(Check("mask", ("mask",), _mask))
@@ -141,6 +150,25 @@ def _hybrid_checks(shapes: Shapes, deterministic: bool) -> Iterator[Check]:
         yield Check("experts", ("experts", "linear"), partial(route, tokens=7))
         if deterministic:
             yield Invariance("experts_invariance", (), _route_twice)
+
+
+def _quantized_checks(shapes: Shapes, scheme: Scheme, deterministic: bool) -> Iterator[Check]:
+    name = f"{scheme.format}_by_{scheme.inputs or 'row'}"
+    torch_own = {"fp8": (TORCH_FP8,), "int4": (TORCH_INT4,)}.get(scheme.format, ())
+    # A GPU has a product for each of these numbers of rows.
+    run = partial(multiply_codes, scheme=scheme, counts=(3, 17, 129))
+    yield Check(name, (*torch_own, "quantized"), run)
+    if shapes.experts:
+        yield Check(f"{name}_experts", ("quantized",), partial(route, tokens=2, scheme=scheme))
+    if deterministic:
+        yield Invariance(f"{name}_invariance", (), partial(_linear_twice, scheme=scheme, width=128))
+
+
+def multiply_codes(
+    inputs: Inputs, scheme: Scheme, counts: Sequence[int], width: int = 256, outputs: int = 48
+) -> Tensor:
+    linear = inputs.linear(width, outputs, scheme=scheme)
+    return torch.cat([inputs.kernels.linear(inputs.fp8_values(n, width), linear) for n in counts])
 
 
 def attend(inputs: Inputs, spans: Sequence[Span]) -> Tensor:
@@ -170,16 +198,18 @@ def recur(inputs: Inputs, steps: Sequence[Sequence[Advance]]) -> Tensor:
     return torch.cat(results)
 
 
-def route(inputs: Inputs, tokens: int) -> Tensor:
-    return inputs.kernels.experts(*_routing(inputs, tokens))
+def route(inputs: Inputs, tokens: int, scheme: Scheme | None = None) -> Tensor:
+    return inputs.kernels.experts(*_routing(inputs, tokens, scheme))
 
 
-def _routing(inputs: Inputs, tokens: int) -> tuple[Tensor, Router, Linear, Linear]:
+def _routing(
+    inputs: Inputs, tokens: int, scheme: Scheme | None = None
+) -> tuple[Tensor, Router, Linear, Linear]:
     """With the model's number of experts, which are narrow, so that they are quick to make."""
     spec = inputs.shapes.experts
     assert spec is not None
     router, up, down = inputs.experts(
-        width=(spec.count + spec.shared_size // spec.size + 32) // 32 * 32
+        width=(spec.count + spec.shared_size // spec.size + 32) // 32 * 32, scheme=scheme
     )
     return inputs.routed(tokens, router), router, up, down
 
@@ -294,9 +324,9 @@ def _draw(inputs: Inputs) -> Tensor:
     return torch.nn.functional.one_hot(tokens, SAMPLED_VOCABULARY)
 
 
-def _linear_twice(inputs: Inputs) -> Tensor:
-    width = inputs.shapes.hidden
-    linear, x = inputs.linear(width, 96, gated=True), inputs.values(70, width)
+def _linear_twice(inputs: Inputs, scheme: Scheme | None = None, width: int = 0) -> Tensor:
+    width = width or inputs.shapes.hidden
+    linear, x = inputs.linear(width, 96, True, scheme), inputs.values(70, width)
     return torch.stack([inputs.kernels.linear(rows, linear, "silu")[-1] for rows in (x, x[-1:])])
 
 

@@ -13,6 +13,7 @@ from vlserve.engine.runner import memory
 from vlserve.engine.runner.gpu_runner import GpuRunner
 from vlserve.engine.runner.model_runner import ModelRunner, out_of_memory
 from vlserve.errors import UsageError
+from vlserve.kernels.quantized import FP8_BY_ROW
 from vlserve.kernels.reference import Kernels
 from vlserve.kernels.select import select_kernels
 from vlserve.layers.files import TensorFiles
@@ -23,8 +24,6 @@ from vlserve.resources import available_memory, usable_cores
 from vlserve.spec import Checkpoint, Scheme
 
 log = logging.getLogger(__name__)
-
-FP8_BY_ROW = Scheme(kind="float", bits=8)
 
 
 def load(settings: Settings, checkpoint: Checkpoint, tick: Callable[[], None]) -> ModelRunner:

@@ -11,10 +11,19 @@ from vlserve.kernels.reference import Kernels
 
 # The reference versions of these read the device's memory, which a CUDA graph cannot do.
 SYNCHRONOUS = frozenset({"rotate_and_cache", "paged_attention", "delta_rule", "experts"})
+# The reference versions of these read only floats.
+READ_CODES = frozenset({"linear", "experts", "quantized"})
+# torch's own products with quantised weights. These two give way to Triton's.
+TORCH_FP8, TORCH_INT4 = "torch_fp8", "torch_int4"
+
+
+def substitute(operation: str) -> str:
+    """What does an operation that has failed its self-check."""
+    return "triton" if operation in (TORCH_FP8, TORCH_INT4) else "torch"
 
 
 class GpuKernels(Kernels):
-    """Weights and caches keep the reference's layouts, so any one operation can fall back to it."""
+    """Floats and caches keep the reference's layouts, so any one operation can fall back to it."""
 
     # The operations that hand over to the reference once they are in `replaced`.
     replaceable: frozenset[str] = frozenset()
@@ -28,8 +37,9 @@ class GpuKernels(Kernels):
 
     def describe(self) -> dict[str, str]:
         details = super().describe()
-        if self.replaced:
-            details["replaced_by_torch"] = ",".join(sorted(self.replaced))
+        for name in ("torch", "triton"):
+            if replaced := sorted(each for each in self.replaced if substitute(each) == name):
+                details[f"replaced_by_{name}"] = ",".join(replaced)
         return details
 
     def upload(self, array: NDArray[Any]) -> Tensor:
@@ -51,6 +61,7 @@ class GpuKernels(Kernels):
         if operation not in self.replaceable - self.replaced:
             return False
         self.replaced.add(operation)
+        self.keeps_codes &= operation not in READ_CODES
         return True
 
     @property

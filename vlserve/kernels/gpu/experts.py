@@ -8,6 +8,7 @@ tile of rows belongs to one expert. Tiles have one size, so no sum depends on th
 import triton
 import triton.language as tl
 
+from vlserve.kernels.gpu import codes
 from vlserve.kernels.gpu.attention import locate
 
 
@@ -44,14 +45,15 @@ def route(
 
 @triton.jit
 def multiply(
-    source, weight, output, order, starts,
+    source, weight, scales, zeros, output, order, starts,
     TOTAL: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SHARERS: tl.constexpr,
-    GATED: tl.constexpr, TILE: tl.constexpr,
+    GATED: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Grid: (row tiles * column tiles,). Each choice's input times its expert's weight.
 
     `order` holds the choices, sorted; `starts` where each expert's begin. SHARERS choices in a row
     have the same input. A gated weight is all experts' gates, and then all their values.
+    A weight with `scales` is quantised.
     """
     ACROSS: tl.constexpr = (OUTPUTS + TILE - 1) // TILE
     expert, start, stop, first = locate(starts, TOTAL, tl.program_id(0) // ACROSS, 1, TILE)
@@ -59,22 +61,37 @@ def multiply(
         return
     rows = start + first + tl.arange(0, TILE)[:, None]
     choices = tl.load(order + rows, rows < stop, 0)
-    columns = tl.program_id(0) % ACROSS * TILE + tl.arange(0, TILE)[None, :]
-    own = weight + (expert * OUTPUTS + columns).to(tl.int64) * INPUTS
-    values = weight + ((TOTAL + expert) * OUTPUTS + columns).to(tl.int64) * INPUTS
+    columns = tl.program_id(0) % ACROSS * TILE + tl.arange(0, TILE)
+    own, live = (expert * OUTPUTS + columns).to(tl.int64)[:, None], (columns < OUTPUTS)[:, None]
+    ROWS: tl.constexpr = TOTAL * OUTPUTS * (2 if GATED else 1)
     total, up = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
     for offset in range(0, INPUTS, TILE):
-        inner = offset + tl.arange(0, TILE)
-        across, down = inner[None, :], inner[:, None]
+        across = offset + tl.arange(0, TILE)[None, :]
         inputs = source + choices // SHARERS * INPUTS + across
         x = tl.load(inputs, (rows < stop) & (across < INPUTS), 0.0)
-        live = (columns < OUTPUTS) & (down < INPUTS)
-        total = tl.dot(x, tl.load(own + down, live, 0.0), total, input_precision="ieee")
+        w = _tile(weight, scales, zeros, own, live, offset, x.dtype, INPUTS, ROWS, GROUP)
+        total = tl.dot(x, w, total, input_precision="ieee")
         if GATED:
-            up = tl.dot(x, tl.load(values + down, live, 0.0), up, input_precision="ieee")
+            values = own + TOTAL * OUTPUTS
+            w = _tile(weight, scales, zeros, values, live, offset, x.dtype, INPUTS, ROWS, GROUP)
+            up = tl.dot(x, w, up, input_precision="ieee")
     if GATED:
         total = total * tl.sigmoid(total) * up
-    tl.store(output + choices * OUTPUTS + columns, total, (rows < stop) & (columns < OUTPUTS))
+    tl.store(output + choices * OUTPUTS + columns[None, :], total, (rows < stop) & tl.trans(live))
+
+
+@triton.jit
+def _tile(
+    weight, scales, zeros, rows, live, first, dtype: tl.constexpr,
+    INPUTS: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """A square of a weight, transposed: `rows` from input `first` on."""
+    if scales is None:
+        across = first + tl.arange(0, rows.shape[0])[None, :]
+        w = tl.trans(tl.load(weight + rows * INPUTS + across, live & (across < INPUTS), 0.0))
+    else:
+        w = codes.weights(weight, scales, zeros, rows, live, first, dtype, INPUTS, ROWS, GROUP)
+    return w
 
 
 @triton.jit

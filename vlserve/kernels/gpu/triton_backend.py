@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlserve.kernels.gpu import attention, experts, matmul, recurrence, rowwise, sampling
-from vlserve.kernels.gpu.base import GpuKernels
+from vlserve.kernels.gpu import attention, experts, matmul, quantized, recurrence, rowwise, sampling
+from vlserve.kernels.gpu.base import TORCH_FP8, TORCH_INT4, GpuKernels
 from vlserve.kernels.interface import (
     Batch,
     DeltaRule,
@@ -23,6 +23,7 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
+from vlserve.kernels.quantized import CODE_BYTES, Quantized
 from vlserve.spec import Activation
 
 MIN_SPLITS = 4  # so that one long context among many short ones does not hold up the step
@@ -46,11 +47,13 @@ class TritonKernels(GpuKernels):
     replaceable = frozenset(
         {"linear", "norm", "add_norm", "rotate_and_cache", "paged_attention", "vision_attention"}
         | {"delta_rule", "experts", "penalize", "mask", "draw"}
+        | {"quantized", TORCH_FP8, TORCH_INT4}
     )
 
     def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
         super().__init__(device, dtype)
         self.deterministic = deterministic
+        self.keeps_codes = dtype != torch.float32
         if deterministic:
             self.replaceable = frozenset()
         self.multiprocessors, self.capability = 1, 0
@@ -64,10 +67,34 @@ class TritonKernels(GpuKernels):
         # A kernel's first launch compiles it, which takes seconds.
         self.tick()
 
+    def has_product(self, name: str) -> bool:
+        """Whether one of torch's products with quantised weights can be used."""
+        if self.deterministic or self.dtype != torch.bfloat16 or name in self.replaced:
+            return False
+        return (
+            self.capability >= FIRST_WITH_FP8 if name == TORCH_FP8 else self.device.type == "cuda"
+        )
+
+    def weight_bytes(self, stored: str) -> float:
+        kept = CODE_BYTES.get(stored) if self.keeps_codes else None
+        return kept or super().weight_bytes(stored)
+
+    def pack_quantized(
+        self, weight: Quantized, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Linear:
+        if not self.keeps_codes:
+            return super().pack_quantized(weight, bias, gated=gated)
+        codes = quantized.pack(self, weight, reads_fp8=self.capability >= FIRST_WITH_FP8)
+        bias = None if bias is None else self.place(bias)
+        return Linear(codes, bias, codes.inputs, codes.outputs // (1 + gated), gated)
+
     def linear(self, x: Tensor, linear: Linear, activation: Activation | None = None) -> Tensor:
         if "linear" in self.replaced:
             return super().linear(x, linear, activation)
-        if self.deterministic:
+        if isinstance(linear.weight, quantized.DeviceCodes):
+            rows = x.contiguous().view(-1, linear.inputs)
+            y = quantized.product(self, rows, linear.weight, linear.bias).view(*x.shape[:-1], -1)
+        elif self.deterministic:
             y = self._product(x, linear)
         else:
             y = F.linear(x, linear.weight, linear.bias)
@@ -304,9 +331,13 @@ class TritonKernels(GpuKernels):
         for linear, sharers in ((up, picks), (down, 1)):
             outputs = linear.outputs // total
             source, x = x.contiguous(), x.new_empty(len(order), outputs)
+            weight: tuple[Tensor, Tensor | None, Tensor | None] = (linear.weight, None, None)
+            group = 0
+            if isinstance(linear.weight, quantized.DeviceCodes):
+                weight, group = linear.weight.tensors, linear.weight.group
             self.launch(
                 experts.multiply, (row_tiles * _tiles(outputs, tile),),
-                source, linear.weight, x, order, starts, TOTAL=total, INPUTS=linear.inputs,
+                source, *weight, x, order, starts, TOTAL=total, INPUTS=linear.inputs, GROUP=group,
                 OUTPUTS=outputs, SHARERS=sharers, GATED=linear.gated, TILE=tile, num_stages=3,
             )  # fmt: skip
         out = x.new_empty(tokens, width)
