@@ -14,7 +14,7 @@ def import_logs(logs: tuple[Path, ...], out: Path, as_json: bool) -> None:
     """Turn another server's log, or a file of requests, into a capture.
 
     Reads SGLang's and vLLM's logs, JSON Lines of request bodies and OpenAI batch files, plain or
-    gzipped. Give a rotated log's files oldest first.
+    gzipped, and SGLang's crash dumps. Give a rotated log's files oldest first.
     """
     from replay.importers.convert import convert
 

@@ -11,6 +11,7 @@ from replay.importers.found import CUT_LINE, Answer, Found, Logged, as_dict
 from replay.importers.lines import HEAD, Line, Pieces, Warn, read_lines, without_colours
 from replay.importers.reprs import parse_fields, parse_value
 from replay.importers.sglang import EVENTS, Sglang
+from replay.importers.sglang_dump import is_dump, read_dump
 from replay.importers.vllm import Vllm
 from vlserve.journal.records import Incident
 
@@ -57,6 +58,9 @@ class Reader:
 
     def read(self, paths: list[Path]) -> Iterator[Logged | Answer | Incident]:
         for path in paths:
+            if is_dump(path):
+                yield from read_dump(path)
+                continue
             for line, text in read_lines(path, self._warn):
                 yield from self._counted(line, text, wrappers=2)
         for line, text in self._docker.rest():
