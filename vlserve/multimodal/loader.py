@@ -60,6 +60,7 @@ class Decoded(Struct, frozen=True):
 
 class Loader:
     def __init__(self, settings: Settings, on_fault: Callable[[str], object]) -> None:
+        self._limits = _per_prompt(settings.limit_mm_per_prompt)
         self.pool = Pool(worker_count(), settings.watchdog_timeout, on_fault)
         self._fetcher = Fetcher(settings.allowed_media_domains, settings.media_timeout)
         self._seconds = settings.media_timeout
@@ -86,6 +87,40 @@ class Loader:
             yield allowance
         finally:
             self._total.held -= allowance.held
+
+    def check_counts(self, items: list[Attachment]) -> None:
+        """Before any file is read. `open_all` then counts the pages."""
+        counts = dict.fromkeys(self._limits, 0)
+        for item in items:
+            counts[item.kind] += 1
+            if counts[item.kind] > (limit := self._limits[item.kind]):
+                raise invalid(
+                    f"the request has more {item.kind}s than the limit of {limit} "
+                    "(--limit-mm-per-prompt)",
+                    item.param,
+                )
+
+    async def open_all(
+        self, items: list[Attachment], files: dict[str, bytes], allowance: Allowance
+    ) -> list[list[Visual]]:
+        """Each item's pages, within the limits of a request."""
+        read = await self.read(items, files, allowance)
+        pairs = zip(items, read, strict=True)
+        opened = await each(lambda pair: self.open(*pair, allowance), pairs)
+        count, limit = 0, self._limits["image"]
+        for item, pages in zip(items, opened, strict=True):
+            count += len(pages) if item.kind == "image" else 0
+            if count > limit:
+                raise invalid(
+                    f"{item.param}: page {pages[limit - count].page or 1} is past the limit of "
+                    f'{limit} images and pages (--limit-mm-per-prompt); a file part takes "pages"',
+                    item.param,
+                )
+        pixels = sum(visual.pixels for pages in opened for visual in pages)
+        if pixels > limits.REQUEST_PIXELS:
+            message = f"the images have {pixels:,} pixels; the limit is {limits.REQUEST_PIXELS:,}"
+            raise invalid(message, "messages")
+        return opened
 
     async def read(
         self, items: list[Attachment], files: dict[str, bytes], allowance: Allowance
@@ -197,6 +232,13 @@ class Loader:
             _, pieces = await self.pool.run(job, visual.files[0].data, seconds, background)
         frames = [piece.pixels for piece in pieces]
         return await off_loop(len(frames) * len(frames[0].data), lambda: _group(frames, layout))
+
+
+def _per_prompt(given: dict[str, int]) -> dict[str, int]:
+    for kind, count in given.items():
+        if count < 0 or (count and kind not in limits.PER_PROMPT):
+            raise UsageError('--limit-mm-per-prompt takes counts, as in {"image": 8, "video": 1}')
+    return limits.PER_PROMPT | given
 
 
 def _decoded_cache(nbytes: int) -> LRUCache[Hashable, Decoded]:

@@ -14,6 +14,9 @@ from vlserve.multimodal.decoders import Document, open_document
 from vlserve.multimodal.jobs import BadMedia, Header, Job, Recipe, Reply, Source
 from vlserve.types import Pixels
 
+# Qwen's processors refuse a thinner image, and llama.cpp scales one to nothing. It gets a margin.
+_MAX_RATIO = 200
+
 
 class Work:
     def __init__(self) -> None:
@@ -62,14 +65,10 @@ def _image_job(job: jobs.ImageJob, document: Document) -> Iterator[Reply]:
         return
     index = job.page - 1
     header = _header(document, index)
-    image = document.render(index)
     if isinstance(job, jobs.ExportImage):
-        scale = min(1, math.sqrt(job.max_pixels / (header.width * header.height)))
-        size = max(1, int(scale * header.width)), max(1, int(scale * header.height))
-        plain = document.plain_file() if scale == 1 else None
-        yield jobs.Picture(plain or _png(image, size), document.text(index))
+        yield jobs.Picture(_export(document, header, job), document.text(index))
         return
-    for pixels in prepare(image, job.recipe):
+    for pixels in prepare(document.render(index), job.recipe):
         yield jobs.Piece(pixels, pixels.digest(job.grid) if job.grid else "")
     yield jobs.Done(document.text(index))
 
@@ -106,9 +105,20 @@ def _header(document: Document, index: int) -> Header:
     return header
 
 
-def _png(image: Image.Image, size: jobs.Shape) -> bytes:
+def _export(document: Document, header: Header, job: jobs.ExportImage) -> bytes:
+    scale = min(1, math.sqrt(job.max_pixels / (header.width * header.height)))
+    size = width, height = max(1, int(scale * header.width)), max(1, int(scale * header.height))
+    least = math.ceil(max(size) / _MAX_RATIO)
+    canvas = max(width, least), max(height, least)
+    if canvas[0] * canvas[1] > limits.IMAGE_PIXELS:
+        raise BadMedia(f"the image is too thin: {header.width} by {header.height} pixels")
+    if canvas == size and scale == 1 and (plain := document.plain_file()):
+        return plain
+    image = document.render(job.page - 1)
     if image.size != size:
         image = image.resize(size, Image.Resampling.BICUBIC)
+    if canvas != size:
+        image = _centred(image, canvas)
     image.info = {}  # a profile has been applied
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
@@ -120,17 +130,19 @@ def prepare(image: Image.Image, recipe: Recipe) -> Iterator[Pixels]:
         if image.size != size:
             image = image.resize(size, recipe.resample)
     if recipe.canvas:
-        canvas = Image.new("RGB", recipe.canvas, "white")
-        canvas.paste(
-            image, ((canvas.width - image.width) // 2, (canvas.height - image.height) // 2)
-        )
-        image = canvas
+        image = _centred(image, recipe.canvas)
     if side := recipe.tile:
         for top in range(0, image.height, side):
             for left in range(0, image.width, side):
                 yield _pixels(image.crop((left, top, left + side, top + side)))
         image = image.resize((side, side), recipe.resample)
     yield _pixels(image)
+
+
+def _centred(image: Image.Image, size: jobs.Shape) -> Image.Image:
+    canvas = Image.new("RGB", size, "white")
+    canvas.paste(image, ((canvas.width - image.width) // 2, (canvas.height - image.height) // 2))
+    return canvas
 
 
 def _pixels(image: Image.Image) -> Pixels:

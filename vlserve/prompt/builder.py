@@ -19,7 +19,6 @@ from vlserve.checkpoint.files import image_processor
 from vlserve.checkpoint.registry import family
 from vlserve.config import Settings
 from vlserve.errors import ApiError, UsageError, invalid
-from vlserve.multimodal import limits
 from vlserve.multimodal.allowance import Allowance
 from vlserve.multimodal.layout import Budget, Layout
 from vlserve.multimodal.loader import Decoded, Loader, Visual, blame, each
@@ -95,7 +94,6 @@ class PromptBuilder:
         abilities = [renderer.abilities for renderer in self._renderers.values()]
         if settings.chat_template and not any(can.string or can.parts for can in abilities):
             raise UsageError("--chat-template: the template does not write out a user's message")
-        self._limits = _per_prompt(settings.limit_mm_per_prompt)
         try:
             self._defaults = Defaults(settings.mm_processor_kwargs, "--mm-processor-kwargs")
         except ApiError as error:
@@ -162,7 +160,7 @@ class PromptBuilder:
         items = self._with_defaults([item for _, item in sorted(places.items())], defaults)
         budget = _budget(items, len(plain.prompt.token_ids), max_tokens, max_span_tokens)
         with self.loader.allowance(background) as allowance:
-            opened = await self._open(items, files, allowance)
+            opened = await self.loader.open_all(items, files, allowance)
             return await self._with_media(
                 well_formed(prompt), opened, max_tokens, budget, allowance, add_special_tokens
             )
@@ -215,34 +213,12 @@ class PromptBuilder:
             return Built(Prompt(tuple(ids)))
         items = self._with_defaults(items, defaults)
         with self.loader.allowance(background) as allowance:
-            opened = await self._open(items, {} if files is None else files, allowance)
+            opened = await self.loader.open_all(items, {} if files is None else files, allowance)
             if any(len(pages) > 1 for pages in opened):
                 _, text, ids = await asyncio.to_thread(render, [len(pages) for pages in opened])
                 opened = [[page] for pages in opened for page in pages]
             budget = _budget(items, len(ids), max_tokens, max_span_tokens)
             return await self._with_media(text, opened, max_tokens, budget, allowance)
-
-    async def _open(
-        self, items: list[Attachment], files: dict[str, bytes], allowance: Allowance
-    ) -> list[list[Visual]]:
-        """Each item's pages, within the limits of a request."""
-        read = await self.loader.read(items, files, allowance)
-        pairs = zip(items, read, strict=True)
-        opened = await each(lambda pair: self.loader.open(*pair, allowance), pairs)
-        count, limit = 0, self._limits["image"]
-        for item, pages in zip(items, opened, strict=True):
-            count += len(pages) if item.kind == "image" else 0
-            if count > limit:
-                raise invalid(
-                    f"{item.param}: page {pages[limit - count].page or 1} is past the limit of "
-                    f'{limit} images and pages (--limit-mm-per-prompt); a file part takes "pages"',
-                    item.param,
-                )
-        pixels = sum(visual.pixels for pages in opened for visual in pages)
-        if pixels > limits.REQUEST_PIXELS:
-            message = f"the images have {pixels:,} pixels; the limit is {limits.REQUEST_PIXELS:,}"
-            raise invalid(message, "messages")
-        return opened
 
     async def _with_media(
         self,
@@ -293,17 +269,10 @@ class PromptBuilder:
         return chosen
 
     def _check_counts(self, items: list[Attachment]) -> None:
-        counts = dict.fromkeys(self._limits, 0)
         for item in items:
             if item.kind not in self._placeholders:
                 raise invalid(f"{item.param}: this model takes no {item.kind}s", item.param)
-            counts[item.kind] += 1
-            if counts[item.kind] > (limit := self._limits[item.kind]):
-                raise invalid(
-                    f"the request has more {item.kind}s than the limit of {limit} "
-                    "(--limit-mm-per-prompt)",
-                    item.param,
-                )
+        self.loader.check_counts(items)
 
     def _layout(self, visual: Visual, budget: Budget) -> Layout:
         assert self._geometry is not None
@@ -368,10 +337,3 @@ def _media(visual: Visual, layout: Layout) -> Media:
         rows=layout.rows,
         cols=layout.cols,
     )
-
-
-def _per_prompt(given: dict[str, int]) -> dict[str, int]:
-    for kind, count in given.items():
-        if count < 0 or (count and kind not in limits.PER_PROMPT):
-            raise UsageError('--limit-mm-per-prompt takes counts, as in {"image": 8, "video": 1}')
-    return limits.PER_PROMPT | given

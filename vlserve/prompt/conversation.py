@@ -34,7 +34,7 @@ _MEDIA_FIELDS: dict[str, tuple[Kind, str]] = {
 _FILE_TYPES = ("file", "input_file")
 _FILE_FIELDS = ("file_data", "file_url", "file_id")
 _PAGES = re.compile(r"\s*([1-9][0-9]{0,8})\s*(-\s*([1-9][0-9]{0,8})?\s*)?")
-_FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's form: JPEG frames, separated by commas
+FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's form: JPEG frames, separated by commas
 
 
 class Text(Struct, frozen=True):
@@ -147,13 +147,13 @@ def _content(content: Any, param: str) -> list[Text | Attachment]:
     if content is None:
         return []
     if isinstance(content, list):
-        return [_part(part, f"{param}[{i}]") for i, part in enumerate(content)]
+        return [parse_part(part, f"{param}[{i}]") for i, part in enumerate(content)]
     if isinstance(content, str | dict):
-        return [_part(content, param)]
+        return [parse_part(content, param)]
     raise invalid(f"{param} must be a string or a list of parts", param)
 
 
-def _part(part: Any, param: str) -> Text | Attachment:
+def parse_part(part: Any, param: str) -> Text | Attachment:
     if isinstance(part, str):
         return Text(param, part)
     if not isinstance(part, dict):
@@ -185,8 +185,8 @@ def _attachment(part: dict[str, Any], kind: Kind, field: str, param: str) -> Att
     param, value = f"{param}.{field}", part.get(field)
     inner = value if isinstance(value, dict) else {"url": value}
     url, options = inner.get("url"), pick_options(part, inner, param=param)
-    if kind == "video" and isinstance(url, str) and url.startswith(_FRAME_LIST):
-        frames = url[len(_FRAME_LIST) :].split(",", limits.SAMPLED_FRAMES)
+    if kind == "video" and isinstance(url, str) and url.startswith(FRAME_LIST):
+        frames = url[len(FRAME_LIST) :].split(",", limits.SAMPLED_FRAMES)
         url = [f"data:image/jpeg;base64,{frame}" for frame in frames]
     if isinstance(url, str):
         return Attachment(param, kind, (url,), False, options)

@@ -30,7 +30,10 @@ class Document(Protocol):
         return ""
 
     def plain_file(self) -> bytes | None:
-        """The file, if it is a JPEG or a PNG that even a careless reader gets right."""
+        """The file, if it is a JPEG or a PNG that even a careless reader gets right.
+
+        It has been decoded, so a damaged one raises as in `render`.
+        """
         return None
 
 

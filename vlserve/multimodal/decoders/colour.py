@@ -9,6 +9,7 @@ from PIL import Image, ImageFile
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+    from PIL.ImageCms import ImageCmsProfile
 
 _DEEP = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _GREY = ("1", "L", "LA", "La")
@@ -88,8 +89,26 @@ def _shallow(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
+def is_srgb(info: Mapping[Any, Any]) -> bool:
+    """Whether a reader that ignores the profile and the gamma gets the right colours."""
+    return _foreign_profile(info) is None and _foreign_gamma(info) is None
+
+
 def _colour_managed(image: Image.Image, info: Mapping[Any, Any]) -> Image.Image:
     """A profile that is damaged, or made for another mode, is ignored, as viewers do."""
+    if source := _foreign_profile(info):
+        from PIL import ImageCms
+
+        with suppress(ImageCms.PyCMSError, OSError, TypeError, ValueError):
+            target = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
+    elif gamma := _foreign_gamma(info):
+        curve = [round(255 * (level / 255) ** (_SRGB_GAMMA / gamma)) for level in range(256)]
+        return image.point(curve * len(image.getbands()))
+    return image
+
+
+def _foreign_profile(info: Mapping[Any, Any]) -> "ImageCmsProfile | None":
     if profile := info.get("icc_profile"):
         from PIL import ImageCms
 
@@ -97,11 +116,10 @@ def _colour_managed(image: Image.Image, info: Mapping[Any, Any]) -> Image.Image:
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             name = (source.profile.profile_description or "").lower()
             if "srgb" not in name or "linear" in name:
-                target = ImageCms.createProfile("sRGB")
-                return ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
-        return image
-    gamma = _SRGB_GAMMA if "srgb" in info else info.get("gamma", _SRGB_GAMMA)
-    if 0.1 < gamma < 10 and abs(gamma / _SRGB_GAMMA - 1) > 0.05:
-        curve = [round(255 * (level / 255) ** (_SRGB_GAMMA / gamma)) for level in range(256)]
-        return image.point(curve * len(image.getbands()))
-    return image
+                return source
+    return None
+
+
+def _foreign_gamma(info: Mapping[Any, Any]) -> float | None:
+    gamma = _SRGB_GAMMA if "srgb" in info or info.get("icc_profile") else info.get("gamma")
+    return gamma if gamma and 0.1 < gamma < 10 and abs(gamma / _SRGB_GAMMA - 1) > 0.05 else None

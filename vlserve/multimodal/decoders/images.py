@@ -2,13 +2,14 @@
 
 import importlib
 import io
+import re
 from contextlib import suppress
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from vlserve.multimodal import limits
 from vlserve.multimodal.decoders import Document, bitmap, jpeg, jpeg_xl, png
-from vlserve.multimodal.decoders.colour import to_srgb
+from vlserve.multimodal.decoders.colour import is_srgb, to_srgb
 from vlserve.multimodal.decoders.orientation import known, upright, upright_header
 from vlserve.multimodal.jobs import BadMedia, Header
 
@@ -23,13 +24,16 @@ _PLUGINS = {  # Pillow's name for the format, and the module that registers it
     "image/jp2": ("JPEG2000", "PIL.Jpeg2KImagePlugin"),
     "image/jxl": ("JXL", "pillow_jxl"),
 }
-_NOT_PLAIN = {"transparency", "icc_profile", "gamma"}
+_PLAIN_MODES = ("RGB", "RGBA", "L", "P")
+_EXTRAS = 1 << 17  # bytes of metadata
+_XMP_TURN = re.compile(rb"tiff:Orientation(=.|>)[2-8]")  # viewers ignore it, and Pillow does not
 
 
 class Still(Document):
     paged = False
 
     def __init__(self, data: bytes, media_type: str) -> None:
+        self._given = data
         self._data = png.without_extras(data) if media_type == "image/png" else data
         self._format, plugin = _PLUGINS[media_type]
         try:
@@ -50,13 +54,20 @@ class Still(Document):
         return upright(to_srgb(file), orientation)
 
     def plain_file(self) -> bytes | None:
-        if self._format not in ("JPEG", "PNG"):
+        if self._format not in ("JPEG", "PNG") or _XMP_TURN.search(self._given, 0, _EXTRAS):
+            return None
+        if self._format == "JPEG" and not jpeg.has_end_mark(self._data):
             return None
         with self._open(self._data) as file:
-            plain = file.mode in ("RGB", "L") and not _NOT_PLAIN & file.info.keys()
-            whole = self._format == "PNG" or jpeg.has_end_mark(self._data)
-            xmp = b"tiff:Orientation" in file.info.get("xmp", b"")
-            return self._data if plain and whole and not xmp and _orientation(file) == 1 else None
+            if file.mode not in _PLAIN_MODES or _orientation(file) != 1 or not is_srgb(file.info):
+                return None
+            file.draft("L", (1, 1))  # all of a JPEG's data is read, and few pixels are made
+            file.load()
+            if file.has_transparency_data and (file.mode != "RGBA" or not _opaque(file)):
+                return None
+        # Other readers refuse a PNG for much text, and may take any frame of an animation.
+        modest = len(self._given) - len(self._data) < _EXTRAS
+        return self._given if modest and b"acTL" not in self._given[:_EXTRAS] else self._data
 
     def _open(self, data: bytes) -> ImageFile.ImageFile:
         try:
@@ -98,6 +109,10 @@ class _Bitmap(Still):
 
 def open_image(data: bytes, media_type: str) -> Still:
     return {"image/jxl": _JpegXl, "image/bmp": _Bitmap}.get(media_type, Still)(data, media_type)
+
+
+def _opaque(image: Image.Image) -> bool:
+    return image.getchannel("A").getextrema() == (255, 255)
 
 
 def _orientation(file: Image.Image) -> int:
