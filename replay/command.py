@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import click
 
@@ -14,9 +14,16 @@ from vlserve.errors import UsageError
 
 if TYPE_CHECKING:
     from replay.compare import Comparison
+    from replay.remote.trial import Target
     from replay.traffic import Source
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Result(Protocol):
+    def as_json(self) -> dict[str, Any]: ...
+
+    def as_text(self) -> str: ...
 
 
 class Positive(click.FloatRange):
@@ -49,6 +56,18 @@ def engine_options(command: F) -> F:
         click.option(
             "--watchdog-timeout", **SECONDS, help="What counts as a hang. Default: the bundle's."
         ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def remote_options(command: F) -> F:
+    options = [
+        click.option("--url", help="Send the requests to the engine here, of whatever make."),
+        click.option("--launch", metavar="COMMAND", help="What starts the engine at --url."),
+        click.option("--api-key", envvar="VLSERVE_API_KEY", help="That engine's."),
+        click.option("--tries", type=COUNT, default=5, help="For a flaky fault to show at --url."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -142,23 +161,39 @@ def show(source: Path, html: Path | None, as_json: bool) -> None:
 
 
 @replay.command()
-@click.argument("bundle", type=PATH)
+@click.argument("source", type=PATH)
 @engine_options
+@remote_options
 @click.option(
     "--last", type=COUNT, metavar="N", help="Run only the last N steps, which is quicker."
 )
 @click.option("--pdb", "debugger", is_flag=True, help="Stop in the debugger at the failing step.")
 @json_option
-def crash(bundle: Path, last: int | None, debugger: bool, as_json: bool, **engine: Any) -> None:
-    """Run a crash bundle's engine steps again, with no server.
+def crash(source: Path, tries: int, as_json: bool, **flags: Any) -> None:
+    """Run a crash again.
+
+    A bundle of `vlserve serve` runs step by step, with no server. With --url, the requests of a
+    bundle, a capture or a log go to that engine.
 
     Exits with 1 if the fault came back and with 0 if the steps passed, which suits
     `git bisect run`.
     """
+    if target := _target(flags):
+        from replay.remote import commands
+
+        with _opened(source) as opened:
+            repeated = commands.repeat(opened, target, tries, _progress)
+        _show(repeated, as_json)
+        raise SystemExit(int(repeated.trial is not None))
+    _crash_in_steps(source, as_json=as_json, **flags)
+
+
+def _crash_in_steps(
+    bundle: Path, last: int | None, debugger: bool, as_json: bool, **engine: Any
+) -> None:
     from replay.bundles import read_bundle
     from replay.crash.machine import Overrides
     from replay.crash.repeat import debug, repeat
-    from replay.report.terminal import say
 
     if debugger and as_json:
         raise UsageError("--pdb needs the terminal, so it takes no --json")
@@ -166,32 +201,61 @@ def crash(bundle: Path, last: int | None, debugger: bool, as_json: bool, **engin
     if debugger:
         raise SystemExit(int(debug(recorded, Overrides(**engine), last, _progress)))
     result = repeat(recorded, Overrides(**engine), last, _progress)
-    if as_json:
-        _print_json(result.as_json())
-    else:
-        say(result.as_text())
+    _show(result, as_json)
     if result.other is not None:
         raise UsageError(f"another fault ended the run: {result.other}")
     raise SystemExit(int(result.observed is not None))
 
 
 @replay.command()
-@click.argument("bundle", type=PATH)
+@click.argument("source", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="BUNDLE", help="A new folder.")
 @engine_options
+@remote_options
 @click.option("--chat-template", help="The server's, if it had one: a bundle's is never used.")
 @click.option("--time-limit", **SECONDS, default=600.0, help="Then write the best so far.")
 @json_option
-def minimize(bundle: Path, out: Path, time_limit: float, as_json: bool, **engine: Any) -> None:
-    """Shrink a crash bundle to the least that still fails in the same way."""
-    from replay.bundles import read_bundle
-    from replay.crash import minimize as minimizer
-    from replay.crash.machine import Overrides
+def minimize(
+    source: Path, out: Path, tries: int, time_limit: float, as_json: bool, **flags: Any
+) -> None:
+    """Shrink a crash to the least that still fails in the same way.
+
+    SOURCE is a bundle of `vlserve serve` or, with --url and --launch, any bundle, capture or log.
+    """
+    if target := _target(flags):
+        from replay.remote import commands
+
+        with _opened(source) as opened:
+            result = commands.minimize(opened, target, out, tries, time_limit, _progress)
+    else:
+        from replay.bundles import read_bundle
+        from replay.crash import minimize as minimizer
+        from replay.crash.machine import Overrides
+
+        asked = Overrides(**flags)
+        result = minimizer.minimize(read_bundle(source), out, asked, time_limit, _progress)
+    _show(result, as_json)
+
+
+def _target(flags: dict[str, Any]) -> "Target | None":
+    """The engine that the flags name, if they do. Those that name it are taken out."""
+    url, launch, api_key = (flags.pop(name) for name in ("url", "launch", "api_key"))
+    if url is None:
+        if launch is not None:
+            raise UsageError("--launch needs --url, the address at which that engine listens")
+        return None
+    from replay.remote.trial import Target
+
+    target = Target(url, launch, api_key, flags.pop("model"), flags.pop("watchdog_timeout"))
+    for param in click.get_current_context().command.params:
+        if flags.get(param.name or ""):
+            raise UsageError(f"{param.opts[0]} is for vlserve's own steps, and not for --url")
+    return target
+
+
+def _show(result: Result, as_json: bool) -> None:
     from replay.report.terminal import say
 
-    result = minimizer.minimize(
-        read_bundle(bundle), out, Overrides(**engine), time_limit, _progress
-    )
     if as_json:
         _print_json(result.as_json())
     else:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import msgspec
@@ -35,8 +35,22 @@ class Pair:
 
 
 @dataclass(frozen=True)
+class Death:
+    """The server stopped serving during a replay."""
+
+    after: float  # seconds from the start
+    cause: str
+    request_ids: list[str]  # in flight
+
+    def __str__(self) -> str:
+        ids = ", ".join(self.request_ids)
+        return f"The server died after {self.after:.1f} s ({self.cause}). In flight: {ids}"
+
+
+@dataclass(frozen=True)
 class Comparison:
     pairs: list[Pair]
+    death: Death | None = None
 
     @property
     def counts(self) -> dict[str, int]:
@@ -70,7 +84,8 @@ class Comparison:
             }
             for pair in self.findings
         ]
-        return {**self.counts, "latency": latency, "findings": findings}
+        died = self.death and asdict(self.death)
+        return {**self.counts, "latency": latency, "findings": findings, "died": died}
 
 
 def seconds(outcome: Outcome | None, measure: str) -> float | None:

@@ -11,19 +11,21 @@ from typing import Any
 
 from msgspec import structs
 
-from replay.client import Client, Reply
-from replay.compare import Comparison, judge
+from replay.client import CHAT, Client, Reply
+from replay.compare import Comparison, Death, judge
 from replay.output import new_capture
 from replay.traffic import Source, digests
 from vlserve.errors import UsageError
+from vlserve.gateway.engine import PROBES
 from vlserve.journal import bodies
-from vlserve.journal.records import Choice, End, Outcome, Request, ToolCall
+from vlserve.journal.records import Choice, End, Incident, Outcome, Request, ToolCall
 from vlserve.journal.segments import SegmentWriter
 from vlserve.resources import raise_file_limit
 
 # For requests that come with no arrival times.
 DEFAULT_CONCURRENCY = 8
 PROGRESS_SECONDS = 10.0
+PROBE_SECONDS = 30.0
 
 _ENDS: dict[str, End] = {
     "ok": "answered",
@@ -76,7 +78,8 @@ async def send_again(
         [
             judge(request, source.outcomes.get(key), replay.outcomes.get(key))
             for key, request in source.requests.items()
-        ]
+        ],
+        replay.death,
     )
 
 
@@ -97,13 +100,16 @@ class _Replay:
         progress: Callable[[str], None],
     ) -> None:
         self.outcomes: dict[str, Outcome] = {}
+        self.death: Death | None = None
         self._source = source
         self._client = client
         self._pace = pace
         self._kept_models = kept_models
         self._out = out
         self._progress = progress
-        self._reported = time.monotonic()
+        self._began = self._reported = time.monotonic()
+        self._in_flight: dict[str, Request] = {}
+        self._examining = False
         self._ask_for_token_ids = True
         self._id_counts = Counter(request.id for request in source.requests.values())
 
@@ -133,6 +139,7 @@ class _Replay:
         files = {d: await asyncio.to_thread(self._source.file, d) for d in digests(request)}
         if self._out is not None:
             self._out.append(structs.replace(request, time=time.time()), files)
+        self._in_flight[request.key] = request
         asked = self._ask_for_token_ids
         reply = await self._post(request, before, files, asked)
         if asked and reply.status in (400, 422) and b"return_token_ids" in reply.content:
@@ -141,12 +148,35 @@ class _Replay:
             reply = await self._post(request, before, files, False)
             if reply.status not in (400, 422):
                 self._ask_for_token_ids = False
+        if _is_ominous(reply) and not (self.death or self._examining):
+            await self._examine(request, reply)
+        del self._in_flight[request.key]
         after = self.outcomes[request.key] = outcome_of(request.key, reply)
         if self._out is not None:
             self._out.append(after)
         if time.monotonic() - self._reported > PROGRESS_SECONDS:
             self._reported = time.monotonic()
             self._progress(f"{len(self.outcomes)} done")
+
+    async def _examine(self, failed: Request, reply: Reply) -> None:
+        """The server has died if the simplest request fails too."""
+        after, when, suspects = time.monotonic() - self._began, time.time(), dict(self._in_flight)
+        path = failed.endpoint if failed.endpoint in PROBES else CHAT
+        body = {"model": self._client.model, "max_tokens": 1, **PROBES[path]}
+        self._examining = True
+        probe = await self._client.send(
+            path, body, deadline=min(PROBE_SECONDS, self._pace.deadline)
+        )
+        self._examining = False
+        # Behind a long queue, a probe may time out on a server that works.
+        if not _is_ominous(probe) or (probe.outcome == "timeout" and reply.outcome != "timeout"):
+            return
+        cause = bodies.scrub(reply.problem)
+        self.death = Death(round(after, 3), cause, [request.id for request in suspects.values()])
+        self._progress(str(self.death))
+        if self._out is not None:
+            kind = "hang" if reply.outcome == "timeout" else "death"
+            self._out.append(Incident(kind=kind, detail=cause, time=when, suspects=tuple(suspects)))
 
     async def _post(
         self, request: Request, before: Outcome | None, files: dict[str, bytes], token_ids: bool
@@ -157,7 +187,7 @@ class _Replay:
         plain = request.id.isascii() and request.id.isprintable() and 0 < len(request.id) <= 200
         if plain and self._id_counts[request.id] == 1:
             headers["x-request-id"] = request.id.strip()
-        seconds, tokens = _leaving(request, before)
+        seconds, tokens = leaving(request, before)
         return await self._client.send(
             request.endpoint,
             body,
@@ -183,7 +213,14 @@ class _Replay:
         return body
 
 
-def _leaving(request: Request, before: Outcome | None) -> tuple[float | None, int | None]:
+def _is_ominous(reply: Reply) -> bool:
+    """Whether a dead server could have given it. A busy one gives 503."""
+    if reply.outcome == "error":
+        return reply.streamed or (reply.status >= 500 and reply.status != 503)
+    return reply.outcome in ("broken", "timeout")
+
+
+def leaving(request: Request, before: Outcome | None) -> tuple[float | None, int | None]:
     """A client that left a stream leaves after as many tokens, any other after as many seconds."""
     if before is None or before.end != "left":
         return None, None

@@ -1,71 +1,36 @@
 """`replay minimize`: write the least bundle that still fails, ready for a bug report."""
 
-import json
+import functools
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
 from replay.crash import edits, machine
 from replay.crash.machine import Overrides
 from replay.crash.repeat import Progress, explain_absence
+from replay.crash.report import OUT_OF_TIME, Minimized, Sizes, report_files
 from replay.crash.rig import Rig
 from replay.crash.search import Search
 from replay.crash.shrink import shrink_requests
 from replay.output import require_unused, writing
 from vlserve.errors import UsageError
-from vlserve.journal import bodies
 from vlserve.journal.bundle import Bundle, Failure, write_bundle
 
-REPORT = "report.md"
-BODIES = "bodies"
 
-
-@dataclass(frozen=True)
-class Result:
-    before: Bundle
-    after: Bundle
-    out: Path
-    trials: int
-    notes: list[str]
-
-    def as_json(self) -> dict[str, Any]:
-        before, after = _sizes(self.before), _sizes(self.after)
-        sizes = {
-            f"{k}_{when}": s[k]
-            for k in before
-            for when, s in (("before", before), ("after", after))
-        }
-        ids = [request.id for request in self.after.requests.values()]
-        kind = self.after.manifest.fault.kind
-        return sizes | {
-            "request_ids": ids,
-            "fault": kind,
-            "trials": self.trials,
-            "notes": self.notes,
-        }
-
-    def as_text(self) -> str:
-        before, after = _sizes(self.before), _sizes(self.after)
-        sizes = ", ".join(f"{name} {before[name]} -> {after[name]}" for name in before)
-        written = f"Wrote {self.out}, which still fails. Start with {self.out / REPORT}."
-        return "\n".join([*self.notes, f"After {self.trials} trials: {sizes}", written])
-
-
-def _sizes(bundle: Bundle) -> dict[str, int]:
-    return {
-        "requests": len(bundle.requests),
-        "steps": len(bundle.steps),
-        "images": sum(len(request.media) for request in bundle.requests.values()),
-        "tokens": sum(len(s.token_ids) + len(s.output) for s in bundle.sequences.values()),
-    }
+def _sizes(bundle: Bundle) -> Sizes:
+    return Sizes(
+        requests=len(bundle.requests),
+        steps=len(bundle.steps),
+        images=sum(len(request.media) for request in bundle.requests.values()),
+        tokens=sum(len(s.token_ids) + len(s.output) for s in bundle.sequences.values()),
+    )
 
 
 def minimize(
     bundle: Bundle, out: Path, asked: Overrides, seconds: float, progress: Progress
-) -> Result:
+) -> Minimized:
     require_unused(out)
     checkpoint = machine.find_checkpoint(bundle, asked.model)
     choices = machine.settings_to_try(bundle, checkpoint, asked)
@@ -83,7 +48,7 @@ def minimize(
             progress(f"Shrinking what the remaining {len(search.best.requests)} hold")
             notes = shrink_requests(search, choices[0], checkpoint)
             if search.out_of_time:
-                notes.append("The time limit passed. Minimize the result again to go further.")
+                notes.append(OUT_OF_TIME)
             progress("Checking the result")
             confirmed = search.confirm()
             trials += search.trials
@@ -92,9 +57,10 @@ def minimize(
         else:
             raise UsageError("the fault does not come back every time, so it cannot be minimized")
     small = _finished(search)
+    files = report_files(small, conditions=functools.partial(_conditions, small))
     with writing(out):
-        write_bundle(small, out.resolve(), _extras(small))
-    return Result(bundle, small, out, trials, notes)
+        write_bundle(small, out.resolve(), files)
+    return Minimized(_sizes(bundle), _sizes(small), small, out, trials, notes)
 
 
 def _finished(search: Search) -> Bundle:
@@ -114,46 +80,6 @@ def _finished(search: Search) -> Bundle:
         bundle.manifest, source="minimize", created=time.time(), fault=failure, settings=settings
     )
     return replace(bundle, manifest=manifest, stack=seen.stack, outcomes={})
-
-
-def _extras(bundle: Bundle) -> dict[str, bytes]:
-    """Each request's body, and a report to paste."""
-    manifest = bundle.manifest
-    extras = {}
-    lines = [
-        f"# Engine fault: {manifest.fault.kind}",
-        "",
-        f"    {manifest.fault.detail}",
-        "",
-        "To repeat it, in this folder:",
-        "",
-        "    vlserve replay crash .",
-        "",
-        f"- model: {manifest.model}" + (f" at {manifest.revision}" if manifest.revision else ""),
-        *(
-            f"- {title}: " + ", ".join(f"{name} {value}" for name, value in facts.items())
-            for title, facts in (
-                ("engine", manifest.engine),
-                ("hardware", manifest.hardware),
-                ("versions", manifest.versions),
-            )
-        ),
-        "",
-        "## Requests",
-        "",
-    ]
-    if len(bundle.requests) > 1:
-        lines += ["The fault needs all of these, at the same time.", ""]
-    for number, request in enumerate(bundle.requests.values(), 1):
-        if request.body is not None:
-            name = f"{BODIES}/{number}.json"
-            body = bodies.join(request, bundle.media.__getitem__)
-            extras[name] = json.dumps(body, indent=2, ensure_ascii=False).encode() + b"\n"
-            lines += [*_conditions(bundle, request.key, name), ""]
-            lines += [f"    curl --json @{name} http://127.0.0.1:8000{request.endpoint}", ""]
-    if bundle.stack:
-        lines += ["## Stack", "", *(f"    {line}" for line in bundle.stack.splitlines()), ""]
-    return {**extras, REPORT: "\n".join(lines).encode()}
 
 
 def _conditions(bundle: Bundle, key: str, name: str) -> list[str]:

@@ -50,6 +50,8 @@ def print_comparison(comparison: Comparison, names: tuple[str, str]) -> None:
     parts = [f"{counts[name]} {name}" for name in ("identical", "different", "failed")]
     parts += [f"{counts[name]} {text}" for name, text in extras.items() if counts[name]]
     say(f"{counts['requests']} requests: {', '.join(parts)}")
+    if comparison.death:
+        say(str(comparison.death))
 
 
 def listing(source: Source) -> dict[str, Any]:

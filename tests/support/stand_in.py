@@ -17,6 +17,7 @@ runs sequences in steps, a few at a time, and has child processes that do not di
     flaky      as `raise`, one time in three
 
 `[[prefill:SECONDS]]` holds up every request for that long. An image of `--fatal-width` is `raise`.
+`[[think]]` makes the first three tokens reasoning, and with tools the answer calls the first.
 """
 
 import argparse
@@ -36,6 +37,8 @@ import zlib
 import httptools
 
 MODEL = "stand-in"
+KINDS = "raise|segv|livelock|broken|half|stall|cut|fail|pair|flaky"
+FAULT = re.compile(rf"\[\[fault:({KINDS})(?:@(\d+))?\]\]")
 DEAD = "The server had an error while processing your request."
 TRACEBACK = """ERROR [core.py:1] EngineCore encountered a fatal error.
 ERROR [core.py:1] Traceback (most recent call last):
@@ -54,7 +57,7 @@ class Sequence:
         self.id = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}"
         if chat:
             messages = body["messages"]
-            continued = body.get("continue_final_message") and messages[-1]["role"] == "assistant"
+            continued = body.get("continue_final_message") and not ARGS.never_continue
             self.given = messages[-1]["content"] if continued else ""
             parts = [p for m in messages[: -1 if continued else None] for p in content_of(m)]
         else:
@@ -66,7 +69,7 @@ class Sequence:
         self.start = self.position = len(self.given.split())
         self.prompt_tokens = len(self.text.split()) + 64 * len(self.images) + self.start
         self.end = self.start + (body.get("max_completion_tokens") or body.get("max_tokens") or 24)
-        fault = re.search(r"\[\[fault:(\w+)(?:@(\d+))?\]\]", self.text)
+        fault = FAULT.search(self.text)
         self.fault, self.fault_at = (fault[1], int(fault[2] or 0)) if fault else (None, 0)
         self.options = body.get("stream_options") or {}
 
@@ -82,11 +85,25 @@ class Sequence:
         counts = {"prompt_tokens": self.prompt_tokens, "completion_tokens": made}
         return counts | {"total_tokens": self.prompt_tokens + made}
 
+    def call(self, text, whole, last):
+        if not (whole or self.position == 1):
+            return {"index": 0, "function": {"arguments": text + '"}' * bool(last)}}
+        name = self.body["tools"][0]["function"]["name"]
+        function = {"name": name, "arguments": '{"words": "' + text + '"}' * bool(last)}
+        return {"index": 0, "id": "call_7", "type": "function", "function": function}
+
     def reply(self, tokens, finish, *, role=False, whole=False):
         text = "".join(f" w{token}" for token in tokens)
         if ARGS.echo and self.chat and (whole or (tokens and self.position == self.start + 1)):
             text = self.given + text
         message = {"content": text} | ({"role": "assistant"} if role or whole else {})
+        if tokens and "[[think]]" in self.text and (whole or self.position <= 3):
+            thought = "".join(f" w{token}" for token in tokens[:3])
+            name = "reasoning" if ARGS.dialect == "vllm" else "reasoning_content"
+            message |= {name: thought, "content": text.removeprefix(thought) or None}
+        elif tokens and self.body.get("tools"):
+            message |= {"content": None, "tool_calls": [self.call(text, whole, finish)]}
+            finish = finish and "tool_calls"
         choice = {"message" if whole else "delta": message} if self.chat else {"text": text}
         choice |= {"logprobs": None, "finish_reason": finish}
         if finish:
@@ -214,7 +231,7 @@ class Connection(asyncio.Protocol):
             self.whole(200, counts.encode(), "text/plain")
         elif path in ("/v1/chat/completions", "/v1/completions"):
             self.generate(json.loads(self.body), "chat" in path)
-        elif path.startswith(("/v1/embeddings", "/tokenize")):
+        elif path.startswith(("/v1/embeddings", "/tokenize", "/playground")):
             method = self.parser.get_method().decode()
             seen = {"method": method, "path": path, "body": self.body.decode()}
             self.json(201, seen | {"headers": self.headers})
@@ -323,11 +340,12 @@ async def main():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, required=True)
-    parser.add_argument("--dialect", choices=["vllm", "sglang", "llamacpp"], default="vllm")
+    parser.add_argument("--dialect", choices=["vllm", "sglang", "other"], default="vllm")
     parser.add_argument("--step", type=float, default=0.002, help="Seconds for each step.")
     parser.add_argument("--max-num-seqs", type=int, default=256)
     parser.add_argument("--root", default=MODEL, help="What /v1/models says that it loaded.")
     parser.add_argument("--echo", action="store_true", help="Repeat the text that it continues.")
+    parser.add_argument("--never-continue", action="store_true")
     parser.add_argument("--workers", action="store_true", help="Start child processes.")
     parser.add_argument("--fatal-width", type=int)
     parser.add_argument("--api-key")

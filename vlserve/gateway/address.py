@@ -36,3 +36,8 @@ class Address:
         root = root.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         port = parsed.port or (443 if parsed.scheme == "https" else 80)
         return cls(root, parsed.host, port, credentials)
+
+    def is_at(self, host: str, port: int) -> bool:
+        """Whether it leads to a server of this machine that listens there."""
+        here = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+        return port == self.port and (host == self.host or {host, self.host} <= set(here))

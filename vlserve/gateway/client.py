@@ -15,6 +15,7 @@ from vlserve.gateway.address import Address
 from vlserve.gateway.transport import LeanTransport
 
 Json = dict[str, Any]
+HeaderTypes = Mapping[str, str] | list[tuple[bytes, bytes]]
 JSON_TYPE = {"content-type": "application/json"}
 
 # Where vLLM, SGLang, vlserve and llama.cpp count the tokens that they have worked on.
@@ -31,6 +32,10 @@ _CODES = {400: "invalid_value", 404: "not_found", 413: "request_too_large", 429:
 class Broken(Exception):
     """The connection failed, or what came over it is not what the API promises."""
 
+    def __init__(self, problem: str, *, refused: bool = False) -> None:
+        super().__init__(problem)
+        self.refused = refused  # nothing was sent
+
 
 class Client:
     def __init__(self, address: Address) -> None:
@@ -39,11 +44,11 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def open(
-        self, method: str, path: str, body: bytes = b"", headers: Mapping[str, str] = JSON_TYPE
+        self, method: str, path: str, body: bytes = b"", headers: HeaderTypes = JSON_TYPE
     ) -> AsyncIterator[httpx.Response]:
         """Raises `Broken` if the connection fails, in the block too."""
-        every = {**headers, **self.address.credentials, "connection": "close"}
-        request = httpx.Request(method, self.address.url + path, content=body, headers=every)
+        request = httpx.Request(method, self.address.url + path, content=body, headers=headers)
+        request.headers.update({**self.address.credentials, "connection": "close"})
         try:
             response = await self._transport.handle_async_request(request)
             try:
@@ -51,11 +56,14 @@ class Client:
             finally:
                 await response.aclose()
         except (OSError, httpx.HTTPError) as error:
-            if getattr(error, "errno", None) in _OUR_SHORTAGES:
+            if getattr(error.__cause__, "errno", None) in _OUR_SHORTAGES:
                 message = "The gateway is out of connections. Try again soon."
                 raise ApiError(429, "overloaded", message) from None
-            refused = isinstance(error, ConnectionRefusedError)
-            raise Broken("the connection was refused" if refused else str(error)) from None
+            if isinstance(error, httpx.ConnectError):
+                refused = isinstance(error.__cause__, ConnectionRefusedError)
+                problem = "it takes no connections" if refused else str(error)
+                raise Broken(problem, refused=True) from None
+            raise Broken(str(error) or type(error).__name__) from None
 
     async def ask(self, path: str, body: Json | None = None) -> bytes:
         """POSTs the body, or GETs. A status of error raises `ApiError`."""

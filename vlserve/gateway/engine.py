@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,21 +11,27 @@ from typing import Literal
 
 from vlserve.errors import ApiError, UsageError
 from vlserve.gateway.address import Address
-from vlserve.gateway.client import COUNTERS, Broken, Client, Json
+from vlserve.gateway.client import COUNTERS, Broken, Client, Json, decode
+from vlserve.gateway.habits import HABITS, UNKNOWN
 from vlserve.gateway.process import ProcessTree
 from vlserve.gateway.watchdog import MAX_PATIENCE, Flight, Watchdog
+from vlserve.journal import bodies
 from vlserve.tasks import first
 
 POLL = 0.1
+LOGGED_LINES = 40
 KNOCK_SECONDS = 1.0
 # For an engine whose core has died to exit, and for its last tokens to have been read.
 SETTLE_SECONDS = 1.0
 # A new engine gets this many times as long to start as the first took.
 RESTART_ALLOWANCE = 5
+CHAT = "/v1/chat/completions"
 PROBES: dict[str, Json] = {
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}]},
     "/v1/completions": {"prompt": "Hi"},  # for a model with no chat template
 }
+# EngineDeadError is what vLLM says of any fault, after the error itself.
+_ERROR = re.compile(r"\b(?!EngineDead)[A-Z]\w{0,60}(?:Error|Exception): .{0,60}")
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,11 @@ class Fault:
     detail: str
     output: str = ""
     outside: bool = False  # an operator or the machine can bring it about as well
+
+    @property
+    def errors(self) -> list[str]:
+        """The exceptions that the engine printed, without the numbers in them."""
+        return [re.sub(r"\d+", "0", error)[:50] for error in _ERROR.findall(self.output)]
 
 
 class Engine:
@@ -45,6 +57,8 @@ class Engine:
         self.command = command
         self.watchdog = Watchdog(timeout)
         self.cards: list[Json] = []  # from /v1/models
+        self.details: dict[str, str] = {}  # for a bug report
+        self.habits = UNKNOWN
         self.counters: str | None = None  # the route at which its work was seen to show
         self.problem = "it has not been asked yet"  # why it does not serve yet
         self._process: ProcessTree | None = None
@@ -59,7 +73,14 @@ class Engine:
 
     @property
     def output(self) -> str:
-        return self._process.output if self._process else ""
+        """The last of it, without the key, which an engine may print among its arguments."""
+        output = bodies.scrub(self._process.output) if self._process else ""
+        key = self.client.address.credentials.get("authorization", "").partition(" ")[2]
+        return output.replace(key, "[key]") if key else output
+
+    @property
+    def last_lines(self) -> str:
+        return "\n".join(line[:500] for line in self.output.splitlines()[-LOGGED_LINES:])
 
     async def start(self) -> None:
         """Returns when it has answered a probe. Raises `UsageError` if it never will."""
@@ -109,6 +130,26 @@ class Engine:
         finally:
             watchdog.doubts -= 1
 
+    async def continues(self) -> bool:
+        """One that ignores `continue_final_message` would give a cut stream a second answer."""
+        if self.habits.continues is None:
+            plain, continued = [await self._go_on(flag) for flag in (False, True)]
+            self.habits = replace(self.habits, continues=continued not in (None, plain))
+        return bool(self.habits.continues)
+
+    async def _go_on(self, continuing: bool) -> tuple[object, object] | None:
+        """What it makes of a chat that ends with its own turn, or None if it refuses that."""
+        turns = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1 2"}]
+        body = {"model": self.cards[0]["id"], "messages": turns, "max_tokens": 1, "temperature": 0}
+        body |= {"add_generation_prompt": False, "continue_final_message": continuing}
+        try:
+            reply = decode(await self.client.ask(CHAT, body))
+        except ApiError as error:
+            if error.status not in (400, 422):
+                raise
+            return None
+        return reply.get("choices"), (reply.get("usage") or {}).get("total_tokens")
+
     async def _await_service(self) -> None:
         seconds, errors = self.watchdog.timeout, 0
         for attempt in itertools.count():
@@ -135,17 +176,23 @@ class Engine:
         before = {path: await self.client.counters(path) for path in COUNTERS}
         for self._probe_path in PROBES:
             try:
-                await self._ask_for_a_token()
+                reply = await self._ask_for_a_token()
                 break
             except ApiError as error:
                 if error.status not in (400, 404, 422) or self._probe_path == list(PROBES)[-1]:
                     raise
         moved = [path for path in COUNTERS if await self.client.counters(path) != before[path]]
         self.counters = next(iter(moved), None)
+        version = reply.get("system_fingerprint")  # llama.cpp's build
+        with contextlib.suppress(ApiError, Broken):
+            version = decode(await self.client.ask("/version")).get("version") or version
+        self.details = {"server": str(cards[0].get("owned_by") or "unknown")}
+        self.details |= {"version": str(version)} if version else {}
+        self.habits = HABITS.get(self.details["server"], UNKNOWN)
 
-    async def _ask_for_a_token(self) -> None:
+    async def _ask_for_a_token(self) -> Json:
         body = {"model": self.cards[0]["id"], "max_tokens": 1, **PROBES[self._probe_path]}
-        await self.client.ask(self._probe_path, body)
+        return decode(await self.client.ask(self._probe_path, body))
 
     async def _end(self) -> Fault:
         if self._process is not None:
@@ -171,7 +218,9 @@ class Engine:
         failed = False
         while True:
             while not (failed or self._doubted.is_set() or self.watchdog.wants_probe):
-                await asyncio.sleep(POLL / 2)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(POLL):
+                        await self._doubted.wait()
             self._doubted.clear()
             sent_at, asked_at = self.watchdog.now, time.monotonic()
             try:

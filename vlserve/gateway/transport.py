@@ -20,7 +20,10 @@ class LeanTransport(httpx.AsyncBaseTransport):
         url = request.url
         tls = _tls_context() if url.scheme == "https" else None
         port = url.port or (443 if tls else 80)
-        reader, writer = await asyncio.open_connection(url.raw_host.decode(), port, ssl=tls)
+        try:
+            reader, writer = await asyncio.open_connection(url.raw_host.decode(), port, ssl=tls)
+        except OSError as error:
+            raise httpx.ConnectError(str(error)) from error
         exchange = _Exchange(reader, writer)
         try:
             lines = [b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path)]

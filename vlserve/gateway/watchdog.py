@@ -5,21 +5,30 @@ tokens. A full queue makes progress, on the requests at its head. A long prefill
 shows, so a prompt earns patience by its size.
 """
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from typing import Any
 
 # A prompt earns one more timeout for each image, and for this much text, up to a limit.
 CHARACTERS_A_TIMEOUT = 32_000
 MAX_PATIENCE = 10.0
+# Some engine refuses each of these in a stream, or answers it otherwise there.
+_WHOLE_ONLY = (
+    *("tools", "functions", "logprobs", "prompt_logprobs", "return_token_ids", "echo"),
+    *("best_of", "use_beam_search", "return_meta_info", "kv_transfer_params"),
+)
 
 
 @dataclass(eq=False, slots=True)
 class Flight:
     """A request that the engine has."""
 
+    owner: Any = None
     patience: float = 1.0  # timeouts that it may take to its first token
     stall: float = 1.0  # timeouts for which it may be passed over, once it has begun
     begun: bool = False
+    number: int = field(default_factory=itertools.count(1).__next__)
+    sent_at: float = 0.0
     heard_at: float = 0.0
     passed_over: bool = False  # a probe that was sent after its latest token has been answered
 
@@ -49,7 +58,7 @@ class Watchdog:
         )
 
     def watch(self, flight: Flight) -> None:
-        flight.heard_at = self.now
+        flight.sent_at = flight.heard_at = self.now
         self.flights.add(flight)
 
     def forget(self, flight: Flight, *, abandoned: bool = False) -> None:
@@ -86,6 +95,12 @@ class Watchdog:
             for flight in self.flights
             if flight.passed_over and self.now - flight.heard_at > flight.stall * self.timeout
         ]
+
+
+def streams_alike(body: dict[str, Any]) -> bool:
+    """Whether it may be streamed, for its progress to show, though the client did not ask."""
+    generates = "messages" in body or "prompt" in body
+    return generates and not any(body.get(name) for name in _WHOLE_ONLY)
 
 
 def patience_for(body: dict[str, Any]) -> float:

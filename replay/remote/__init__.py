@@ -1,0 +1,1 @@
+"""`replay crash` and `replay minimize` against any engine, over HTTP."""
