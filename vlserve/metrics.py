@@ -1,5 +1,6 @@
 """Prometheus metrics: vLLM's names where the meaning is the same, `vlserve:` for the rest."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar, get_args
 
@@ -101,6 +102,11 @@ class Metrics:
         self._generated.inc(self.generation_tokens - self._rendered_tokens)
         self._rendered_tokens = self.generation_tokens
         return generate_latest(self.registry)
+
+    def omit(self, names: re.Pattern[str]) -> None:
+        """For a backend that cannot know them: a zero would pass for a measurement."""
+        for name in filter(names.match, self._families):
+            self.registry.unregister(self._families[name])
 
     def sized(self, capacity: Capacity, prefix_caching: bool) -> None:
         """Routers such as llm-d's read the cache's shape from these labels."""

@@ -2,14 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
-
-from litestar.types import ControllerRouterHandler
 
 from vlserve import playground, protocols
 from vlserve.batches import Batches
 from vlserve.http import stored
-from vlserve.http.app import create_app
+from vlserve.http.app import Fallback, create_app
 from vlserve.serving.backend import Backend
 from vlserve.serving.service import Service
 from vlserve.serving.store import ResponseStore
@@ -22,15 +19,15 @@ REPORT_SECONDS = 10.0
 class Server:
     """`app` answers from the first moment, so that probes do while the model loads."""
 
-    def __init__(self, backend: Backend, routes: Sequence[ControllerRouterHandler] = ()) -> None:
+    def __init__(self, backend: Backend, fallback: Fallback | None = None) -> None:
         self._store = ResponseStore(backend.settings)
         self.service = Service(backend, protocols.translators(self._store))
         self._backend = backend
         self._batches = Batches(backend.settings, self.service.complete)
         self.service.uploads.open_file = self._batches.open_file
         self._chores: list[asyncio.Task[None]] = []
-        routes = [*stored.routes(self._store), *routes]
-        self.app = create_app(self.service, [*playground.routes, *self._batches.routes, *routes])
+        routes = [*playground.routes, *self._batches.routes, *stored.routes(self._store)]
+        self.app = create_app(self.service, routes, fallback)
 
     @property
     def downloading(self) -> bool:

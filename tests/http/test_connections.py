@@ -70,7 +70,7 @@ def run(monkeypatch):
     async def hosted(test, settings):
         site, listener = Site(), host.listen(settings)
         site.address = listener.getsockname()
-        app = Guard(site.app, settings, Metrics("model"))
+        app = Guard(site.app, settings, lambda: Metrics("model"))
         async with host.hosting(app, listener, settings) as site.table:
             async with asyncio.timeout(30):
                 await test(site)

@@ -1,4 +1,4 @@
-"""A real `vlserve serve` process on a loopback port."""
+"""A real `vlserve serve` process on a loopback port, or with no model `vlserve gateway`."""
 
 import os
 import re
@@ -51,7 +51,8 @@ class Server:
         if "--data-dir" in flags:
             self.data_dir = Path(flags[flags.index("--data-dir") + 1])
         self.api_key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else "EMPTY"
-        command = [sys.executable, "-m", "vlserve", "serve", str(model), "--port", "0"]
+        what = ["gateway"] if model is None else ["serve", str(model)]
+        command = [sys.executable, "-m", "vlserve", *what, "--port", "0"]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, "--data-dir", str(self.data_dir), *flags],

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.server import wait_for
+from tests.support.server import Server, wait_for
 
 
 def free_port():
@@ -27,6 +27,13 @@ def alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def gateway(*engines, flags=(), launch=True, **options):
+    """In front of anything that has a `url`, and to be launched a `command`."""
+    for engine in engines:
+        flags = (*flags, "--upstream", engine.url, *(("--launch", engine.command) * launch))
+    return Server(None, *flags, **options)
 
 
 class StandIn:

@@ -12,6 +12,7 @@ from vlserve.logs import printable
 ENTRY_POINTS = "vlserve.commands"
 BUILT_IN = {
     "serve": "vlserve.cli.serve:serve",
+    "gateway": "vlserve.cli.gateway:gateway",
     "chat": "vlserve.cli.chat:chat",
     "run-batch": "vlserve.cli.run_batch:run_batch",
     "convert": "vlserve.cli.convert:convert",

@@ -5,7 +5,7 @@ import hmac
 import re
 import time
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from vlserve.config import Settings
 from vlserve.errors import ApiError
@@ -27,7 +27,8 @@ Pairs = list[tuple[bytes, bytes]]
 
 
 class Guard:
-    def __init__(self, app: App, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, app: App, settings: Settings, metrics: Callable[[], Metrics]) -> None:
+        """A gateway gets its metrics when it learns the name of its model."""
         self._app = app
         self._metrics = metrics
         self._key = _digest(settings.api_key.encode()) if settings.api_key else None
@@ -59,7 +60,7 @@ class Guard:
         finally:
             if status and not (_PROBES.fullmatch(path) or _METRICS.fullmatch(path)):
                 handler = scope.get("path_template", "none")  # never the client's own text
-                self._metrics.replied(handler, scope["method"], status, time.monotonic() - began)
+                self._metrics().replied(handler, scope["method"], status, time.monotonic() - began)
 
     async def _route(
         self, scope: Scope, headers: Headers, added: Pairs, receive: Receive, send: Send

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, cast
 
 from litestar import Litestar, Request, Response, get, post, route
@@ -10,12 +10,13 @@ from litestar.exceptions import HTTPException, InternalServerException
 from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath
 from litestar.types import ASGIApp, ControllerRouterHandler
+from litestar.utils import normalize_path
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from vlserve.errors import ApiError, invalid
 from vlserve.http import docs
 from vlserve.http.access import Guard
-from vlserve.http.exchange import App, exchange
+from vlserve.http.exchange import App, Receive, Scope, Send, exchange
 from vlserve.protocols import error_body
 from vlserve.protocols.anthropic.requests import COUNT_TOKENS, MESSAGES, MessagesRequest
 from vlserve.protocols.openai import schema
@@ -28,8 +29,15 @@ log = logging.getLogger(__name__)
 _WRONG_BASE = ("/v1/v1/", "/chat/", "/completions", "/responses", "/models", "/files", "/batches")
 _CODES = {404: "not_found", 405: "method_not_allowed", 413: "request_too_large"}
 
+Fallback = Callable[[Service, Scope, Receive, Send], Awaitable[None]]
 
-def create_app(service: Service, extra_routes: Sequence[ControllerRouterHandler] = ()) -> App:
+
+def create_app(
+    service: Service,
+    extra_routes: Sequence[ControllerRouterHandler] = (),
+    fallback: Fallback | None = None,
+) -> App:
+    """`fallback` answers the routes that we lack, and /tokenize, which only an engine can."""
     routes = [
         _to_model(service, schema.CHAT, "Answer a conversation", schema.ChatRequest),
         _to_model(service, schema.COMPLETIONS, "Continue a text", schema.CompletionRequest),
@@ -54,7 +62,28 @@ def create_app(service: Service, extra_routes: Sequence[ControllerRouterHandler]
         openapi_config=None,
         request_max_body_size=service.settings.max_request_bytes,
     )
-    return Guard(cast(App, app), service.settings, service.backend.metrics)
+    routed = cast(App, app)
+
+    async def route_or_fall_back(scope: Scope, receive: Receive, send: Send) -> None:
+        if fallback and scope["type"] == "http" and _lacks(app, scope):
+            await fallback(service, scope, receive, send)
+        else:
+            await routed(scope, receive, send)
+
+    inner = route_or_fall_back if fallback else routed
+    return Guard(inner, service.settings, lambda: service.backend.metrics)
+
+
+def _lacks(app: Litestar, scope: Scope) -> bool:
+    """The playground's paths need no key, and `..` would lead out of an engine's address."""
+    path = scope["path"]
+    if not path.startswith("/") or path.startswith("/playground/") or ".." in path.split("/"):
+        return False
+    try:
+        app.asgi_router.handle_routing(normalize_path(path), scope["method"])
+    except HTTPException as error:
+        return error.status_code == 404
+    return bool(path == schema.TOKENIZE)
 
 
 def _to_model(

@@ -1,0 +1,99 @@
+"""`vlserve gateway`."""
+
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+import click
+
+from vlserve.cli.flags import GROUPS
+from vlserve.cli.options import SettingsCommand, settings_options
+from vlserve.cli.serve import log_level_option, run_server
+from vlserve.config import Settings
+from vlserve.errors import UsageError
+
+if TYPE_CHECKING:
+    from vlserve.server import Server
+
+_TAKEN = {
+    *(field for group in ("Address", "Media", "Faults", "State") for field in GROUPS[group]),
+    *("max_num_seqs", "max_queued_requests", "max_queued_bytes", "max_request_bytes"),
+} - {"mm_processor_kwargs"}
+
+
+class _Line(click.types.StringParamType):
+    envvar_list_splitter = "\n"
+
+
+@click.command(cls=SettingsCommand)
+@click.option(
+    "--upstream",
+    "urls",
+    metavar="URL",
+    multiple=True,
+    required=True,
+    envvar="VLSERVE_UPSTREAM",
+    help="An OpenAI-compatible engine. Give it once for each.",
+)
+@click.option(
+    "--launch",
+    "commands",
+    metavar="COMMAND",
+    type=_Line(),
+    multiple=True,
+    envvar="VLSERVE_LAUNCH",
+    help="Start, watch and restart the engine. The nth belongs to the nth --upstream.",
+)
+@click.option(
+    "--upstream-api-key", metavar="KEY", envvar="VLSERVE_UPSTREAM_API_KEY", help="The engines' key."
+)
+@click.option(
+    "--tokenizer",
+    metavar="MODEL",
+    envvar="VLSERVE_TOKENIZER",
+    help="The hub id or folder that names the image placeholders. Default: the engine's model.",
+)
+@click.option(
+    "--refuse-placeholders/--no-refuse-placeholders",
+    default=True,
+    envvar="VLSERVE_REFUSE_PLACEHOLDERS",
+    help="Give 400 to a prompt in which an image placeholder is typed. Default: on.",
+)
+@settings_options(skip=set(Settings.__struct_fields__) - _TAKEN)
+@log_level_option
+def gateway(
+    settings: Settings,
+    urls: tuple[str, ...],
+    commands: tuple[str, ...],
+    upstream_api_key: str | None,
+    tokenizer: str | None,
+    refuse_placeholders: bool,
+    log_level: str,
+) -> None:
+    """Serve through vLLM, SGLang, llama.cpp or another engine.
+
+    Images are checked before the engine sees them. When it dies or hangs, innocent requests
+    finish, the guilty one is refused, and a crash bundle is written.
+    """
+    from vlserve.gateway.address import Address
+    from vlserve.gateway.process import split_command
+
+    flags = ("--upstream", "--upstream-api-key")
+    addresses = [Address.parse(url, upstream_api_key, flags) for url in urls]
+    if len(commands) > len(urls):
+        raise UsageError("there are more --launch commands than --upstream addresses")
+    if len({address.url for address in addresses}) < len(urls):
+        raise UsageError("one address is given to --upstream twice")
+    if any(address.is_at(settings.host, settings.port) for address in addresses):
+        raise UsageError(
+            f"the gateway and its engine cannot share port {settings.port}: use --port"
+        )
+    upstreams = list(zip_longest(addresses, map(split_command, commands)))
+
+    def build(settings: Settings) -> "Server":
+        from vlserve.gateway.backend import GatewayBackend, Options
+        from vlserve.server import Server
+
+        backend = GatewayBackend(settings, Options(upstreams, tokenizer, refuse_placeholders))
+        return Server(backend, fallback=backend.pass_on)
+
+    run_server(settings, log_level, "Launching" if commands else "Looking for the engine", build)
