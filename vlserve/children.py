@@ -54,6 +54,13 @@ def describe_exit(code: int) -> str:
     return f"exit status {code}"
 
 
+def has_exited(process: psutil.Process) -> bool:
+    """For one that is not our child, and that nothing may ever reap."""
+    with contextlib.suppress(psutil.Error):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def is_frozen(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

@@ -239,8 +239,10 @@ class Idle(Struct, frozen=True, tag=True):
 class Crashed(Struct, frozen=True, tag=True):
     """The engine's last words."""
 
-    error: str  # the exception's type and message
+    error: str  # the exception's type and message, or what became of another rank
     stack: str
+    kind: FaultKind = "exception"
+    outside: bool = False  # a kill or a freeze, which something other than a request can do
 
 
 ToEngine = Start | Submit | Abort | Rejoin | Ping

@@ -13,7 +13,7 @@ from replay.crash.script import Launch, write_script
 from replay.crash.search import Search
 from vlserve.config import Settings
 from vlserve.engine.interface import Runner, load_runner
-from vlserve.engine.process import last_words
+from vlserve.engine.reporter import last_words
 from vlserve.errors import UsageError
 from vlserve.journal.bundle import Bundle, Failure
 from vlserve.spec import Checkpoint

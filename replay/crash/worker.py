@@ -20,7 +20,7 @@ from replay.crash.script import Launch, Script
 from vlserve.children import follow_parent
 from vlserve.engine.fork import prepare_to_fork
 from vlserve.engine.interface import Runner, load_runner
-from vlserve.engine.process import last_words
+from vlserve.engine.reporter import last_words
 from vlserve.errors import UsageError
 from vlserve.messages import Crashed, Heartbeat, Ready, Refused, Start
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from vlserve.config import Settings
-from vlserve.messages import Capacity, Sample, Step
+from vlserve.messages import Capacity, Crashed, Refused, Sample, Step
 from vlserve.spec import Checkpoint
 from vlserve.types import Prompt, SamplingParams
 
@@ -14,6 +14,14 @@ from vlserve.types import Prompt, SamplingParams
 # through it. It is read from the environment alone, never from a bundle or a request.
 RUNNER_VARIABLE = "VLSERVE_INTERNAL_RUNNER"
 DEFAULT_RUNNER = "vlserve.engine.runner.loader:load"
+
+
+class RankFailed(Exception):
+    """Another rank of this engine has ended, or stands still."""
+
+    def __init__(self, report: Refused | Crashed) -> None:
+        super().__init__(report)
+        self.report = report
 
 
 class Runner(Protocol):

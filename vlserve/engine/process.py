@@ -11,9 +11,6 @@ import os
 import signal
 import socket
 import sys
-import threading
-import time
-import traceback
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,38 +19,27 @@ from vlserve.children import die_with_parent, follow_parent
 from vlserve.engine.core import Engine
 from vlserve.engine.fork import prepare_to_fork
 from vlserve.engine.interface import Runner, import_loader, load_runner
-from vlserve.errors import UsageError
+from vlserve.engine.reporter import Reporter
 from vlserve.logs import setup_logging
-from vlserve.messages import Crashed, Heartbeat, Ready, Refused, Start, ToEngine
+from vlserve.messages import Ready, Start, ToEngine
 
-HEARTBEAT_SECONDS = 0.1
 # The OOM killer must take the engine, not the zygote, which seems as large.
 OOM_MARGIN = 50
 
 
-class _Process:
+class _Process(Reporter[ToEngine]):
     def __init__(self, control: socket.socket) -> None:
         self._control = control
-        self._channel = Channel[ToEngine](self._next_socket(), ToEngine)
-        self._last_tick = time.monotonic()
+        super().__init__(Channel(self._next_socket(), ToEngine))
 
     def run(self) -> NoReturn:
         start = self._channel.receive()
         assert isinstance(start, Start)
-        try:
+        with self._refusing():
             runner = load_runner(start.settings, start.checkpoint, self._tick)
-        except UsageError as error:
-            self._channel.send(Refused(str(error)))
-            os._exit(2)
         if prepare_to_fork(runner):
             self._fork_engines()
         self._serve(runner, start.settings.enable_prefix_caching)
-
-    def crash(self, error: BaseException) -> NoReturn:
-        """No clean-up: a spoilt device may hang in it, and nothing here is worth keeping."""
-        with contextlib.suppress(OSError):
-            self._channel.send(last_words(error))
-        os._exit(1)
 
     def _fork_engines(self) -> None:
         """Returns in each engine, and in this process itself if the system refuses it a fork."""
@@ -93,17 +79,6 @@ class _Process:
             os._exit(0)  # the front end is gone
         return socket.socket(fileno=fds[0])
 
-    def _tick(self) -> None:
-        if (now := time.monotonic()) - self._last_tick > HEARTBEAT_SECONDS:
-            self._last_tick = now
-            self._channel.send(Heartbeat())
-
-
-def last_words(error: BaseException) -> Crashed:
-    summary = f"{type(error).__name__}: {error}".splitlines()[0]
-    stack = "".join(traceback.format_exception(error))
-    return Crashed(*(text.encode(errors="replace").decode() for text in (summary, stack)))
-
 
 def main(control_fd: int, stacks_fd: int) -> NoReturn:
     follow_parent()
@@ -113,12 +88,7 @@ def main(control_fd: int, stacks_fd: int) -> NoReturn:
     setup_logging()
     with contextlib.suppress(Exception):  # It fails again in `load_runner`, and is reported then.
         import_loader()
-    process = _Process(socket.socket(fileno=control_fd))
-    threading.excepthook = lambda hook: process.crash(hook.exc_value or hook.exc_type())
-    try:
-        process.run()
-    except BaseException as error:
-        process.crash(error)
+    _Process(socket.socket(fileno=control_fd)).run_to_the_end()
 
 
 if __name__ == "__main__":

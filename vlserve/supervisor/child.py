@@ -10,8 +10,10 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
+import psutil
+
 from vlserve.channel import CallbackChannel
-from vlserve.children import describe_exit, import_path, is_frozen, shielded
+from vlserve.children import describe_exit, has_exited, import_path, is_frozen, shielded
 from vlserve.messages import FromEngine
 
 STACK_WAIT = 0.5
@@ -97,6 +99,8 @@ class Launcher:
         """An engine has said which process it is."""
         assert self._next is not None
         engine.pid = pid
+        with contextlib.suppress(psutil.Error), self._reserve.spent():
+            engine.ranks = psutil.Process(pid).children()
         self._next.forks = pid != self._next.process.pid
         if not self._next.forks:
             self._next = None
@@ -121,6 +125,7 @@ class EngineProcess:
         self.loads = not zygote.forks
         # Until a fork has said its own, a signal can only go to the zygote.
         self.pid = zygote.process.pid
+        self.ranks: list[psutil.Process] = []  # the other ones, which end with it
         self._zygote = zygote
         self._reserve = reserve
         self._code: int | None = None
@@ -147,7 +152,7 @@ class EngineProcess:
     @property
     def frozen(self) -> bool:
         with self._reserve.spent():
-            return is_frozen(self.pid)
+            return any(map(is_frozen, (self.pid, *(rank.pid for rank in self.ranks))))
 
     async def cause_of_death(self) -> str:
         await self._exit()
@@ -170,6 +175,11 @@ class EngineProcess:
         await self._exit()
         if self._code is None or self.pid == self._zygote.process.pid:
             await self._zygote.kill()
+        await _until(self._ranks_exited, EXIT_WAIT)
+
+    def _ranks_exited(self) -> bool:
+        with self._reserve.spent():
+            return all(map(has_exited, self.ranks))
 
     def _signal(self, number: int) -> None:
         if not self.exited:

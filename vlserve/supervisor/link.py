@@ -122,9 +122,9 @@ class EngineLink:
                 self._wake.set()
             case Refused(reason):
                 self._end(Failure(Fault(kind="exception", detail=reason), "refused"))
-            case Crashed(error, stack):
-                fault = Fault(kind="exception", detail=error, stack=stack)
-                self._end(Failure(fault, error.partition(":")[0]))
+            case Crashed(error, stack, kind, outside):
+                fault = Fault(kind=kind, detail=error, stack=stack)
+                self._end(Failure(fault, error.partition(":")[0], outside))
 
     def _end(self, failure: Failure) -> None:
         self._last_words, self._over = failure, True
