@@ -123,6 +123,8 @@ class Pool(Backend):
             try:
                 async for parcel in parcels:
                     request.files |= parcel.fetched
+                    for incident in parcel.incidents:
+                        self.on_fault(incident)
                     for event in parcel.events:
                         if isinstance(event, Started) and event.seed is not None:
                             request.sampling.seed = event.seed  # it is on record, for any retry

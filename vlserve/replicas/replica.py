@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from ray import serve
 
 from vlserve.config import Settings
 from vlserve.errors import ApiError
+from vlserve.journal.records import Incident
 from vlserve.logs import setup_logging
 from vlserve.serving.engine import EngineBackend
 from vlserve.serving.events import Event, Started
@@ -22,6 +24,7 @@ from vlserve.spec import Checkpoint
 log = logging.getLogger(__name__)
 
 GATHER_SECONDS = 0.2  # between parcels, where no client waits for each event
+UNTOLD_INCIDENTS = 100
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Parcel:
     replica: str
     events: list[Event]
     fetched: dict[str, bytes]  # for the capture, by URL
+    incidents: list[Incident]  # for it too: the engine's faults since any request's last parcel
     last: bool = False
     error: ApiError | None = None
 
@@ -60,6 +64,8 @@ class Replica:
             log.error("This replica cannot start: %s", error)
             await self._service.stop()
             raise
+        self._incidents = deque[Incident](maxlen=UNTOLD_INCIDENTS)
+        self._backend.on_fault = self._incidents.append
 
     async def generate(self, request: Request) -> AsyncIterator[Parcel]:
         events: list[Event] = []
@@ -75,12 +81,13 @@ class Replica:
             urls = request.files.keys() - sent if self._records else set()
             sent.update(urls)
             fetched = {url: request.files[url] for url in urls if not url.startswith("data:")}
-            return Parcel(self._id, taken, fetched, last, error)
+            incidents = [self._incidents.popleft() for _ in range(len(self._incidents))]
+            return Parcel(self._id, taken, fetched, incidents, last, error)
 
         work = asyncio.create_task(self._service.generate(request, emit))
         work.add_done_callback(lambda _: changed.set())
         try:
-            yield parcel()  # who is answering, in case nothing more comes
+            yield Parcel(self._id, [], {}, [])  # who is answering, in case nothing more comes
             while not work.done():
                 await changed.wait()
                 if events and not (request.stream or isinstance(events[0], Started)):
