@@ -82,6 +82,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_file_bytes: Count = 200 * MIB
     max_stored_response_bytes: Annotated[int, Meta(ge=0)] = GIB
 
+    tensor_parallel_size: Count = 1
     replicas: Count | None = None
 
     @property

@@ -19,12 +19,12 @@ def read(line):
 @pytest.mark.parametrize(
     ("flags", "notes"),
     [
-        ("--enable-chunked-prefill --disable-log-requests --tensor-parallel-size 1", 3),
+        ("--enable-chunked-prefill --disable-log-requests --pipeline-parallel-size 1", 3),
         ("--trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes", 3),
-        ("--async-scheduling --mm-processor-cache-gb 0 --mm-encoder-tp-mode=data -tp 1", 4),
+        ("--async-scheduling --mm-processor-cache-gb 0 --mm-encoder-tp-mode=data -pp 1", 4),
         ("--no-enable-chunked-prefill --no-async-scheduling -dp 1", 3),
         ("--logits_processors mineru_vl_utils:MinerULogitsProcessor --swap-space 4", 2),
-        ("""--speculative-config '{"method": "mtp"}' -O3 -cc.mode=0 --tp-size 1""", 5),
+        ("""--speculative-config '{"method": "mtp"}' -O3 -cc.mode=0 --pp-size 1""", 4),
         ("--speculative-config.method mtp --speculative-config.num_speculative_tokens 1", 1),
         ("""--media-io-kwargs '{"video": {"num_frames": -1}}'""", 1),
     ],
@@ -56,7 +56,7 @@ def test_other_names_of_our_flags_are_applied(monkeypatch):
 
 
 def test_all_refusals_come_in_one_message_with_no_note(capsys):
-    line = "m --trust-remote-code -tp 2 --enable-lora --prot 1 --port x --logits-processors a:B"
+    line = "m --trust-remote-code -pp 2 --enable-lora --prot 1 --port x --logits-processors a:B"
     with pytest.raises(click.UsageError) as refusal:
         read(f"{line} --block-size 3 --seed")
     for part in ("--replicas", "merge the adapter", "nearest is --port", "at most 65535", "'a:B'"):

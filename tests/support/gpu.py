@@ -20,6 +20,7 @@ from vlserve.engine.runner.gpu_runner import GpuRunner
 from vlserve.kernels import select
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.layers.files import TensorFiles
+from vlserve.layers.ranks import SINGLE
 from vlserve.layers.weights import Weights
 from vlserve.models import build_model
 
@@ -44,7 +45,7 @@ def back_end(name, shapes, dtype, deterministic=False, **settings):
         return None
 
 
-def gpu_runner(checkpoint, card=None, **settings):
+def gpu_runner(checkpoint, card=None, ranks=SINGLE, **settings):
     """On the real card if there is one, unless a pretended one is given."""
     defaults = {"dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 256}
     defaults |= {"kv_cache_memory_bytes": 1 << 21, "max_model_len": 512}
@@ -54,7 +55,8 @@ def gpu_runner(checkpoint, card=None, **settings):
         if ON_GPU and card is None:
             return runner.load(settings, checkpoint, lambda: None)
         kernels = OpaqueAttention(torch.device("cpu"), torch.float32)
-        model = build_model(checkpoint, Weights(TensorFiles(Path(checkpoint.folder)), kernels))
+        weights = Weights(TensorFiles(Path(checkpoint.folder)), kernels, ranks=ranks)
+        model = build_model(checkpoint, weights)
         return GpuRunner(settings, checkpoint, model, card or PretendedCard())
 
 
@@ -129,13 +131,13 @@ class OpaqueAttention(GpuKernels):
     """The reference, with its attention recorded as single launches that read their tensors."""
 
     def rotate_and_cache(self, *args):
-        return _launch(partial(super().rotate_and_cache, *args))
+        return opaque(partial(super().rotate_and_cache, *args))
 
     def paged_attention(self, *args):
-        return _launch(partial(super().paged_attention, *args))
+        return opaque(partial(super().paged_attention, *args))
 
 
-def _launch(call):
+def opaque(call):
     recorder = dispatch._get_current_dispatch_mode()
     with dispatch._disable_current_modes():
         return recorder.record(call) if recorder else call()

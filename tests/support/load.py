@@ -20,7 +20,7 @@ def noise_url(seed, size=(60, 40)):
 class Stream(threading.Thread):
     """One sampled, seeded chat stream. It ends with `finish_reason` or `error` set."""
 
-    def __init__(self, server, text, *, image=None, max_tokens=8, seed=1):
+    def __init__(self, server, text, *, image=None, max_tokens=8, seed=1, **fields):
         super().__init__(daemon=True)
         content = [{"type": "text", "text": text}]
         if image is not None:
@@ -33,7 +33,8 @@ class Stream(threading.Thread):
             "temperature": 1.0,
             "seed": seed,
             "extra_body": {"ignore_eos": True, "return_token_ids": True},
-        }
+        } | fields
+        self.logprobs = []
         self.tokens, self.finish_reason, self.error, self.request_id = [], None, None, None
         self.start()
 
@@ -44,6 +45,9 @@ class Stream(threading.Thread):
             for chunk in stream:
                 for choice in chunk.choices:
                     self.tokens += getattr(choice, "token_ids", None) or []
+                    self.logprobs += (
+                        [x.logprob for x in choice.logprobs.content] if choice.logprobs else []
+                    )
                     self.finish_reason = choice.finish_reason or self.finish_reason
         except openai.APIError as error:
             self.error = error

@@ -8,6 +8,7 @@ from vlserve.checkpoint.files import read_json, weight_names
 from vlserve.checkpoint.generation import sampling_defaults, stop_token_ids
 from vlserve.checkpoint.quantization import check_flag, read_quantization
 from vlserve.checkpoint.registry import family, supported_type
+from vlserve.checkpoint.shards import check_size
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.spec import Checkpoint
@@ -19,6 +20,7 @@ def load_checkpoint(
     *,
     weights: bool = True,
     quantization: str | None = None,
+    ranks: int = 1,
 ) -> Checkpoint:
     """Whatever makes the model unusable is refused before its weights are downloaded."""
     try:
@@ -26,6 +28,7 @@ def load_checkpoint(
         if folder is not None:
             checkpoint = describe(model, folder)
             check_flag(quantization, checkpoint.quantization)
+            check_size(checkpoint.text, ranks)
         else:
             folder = hub.fetch_config(model, revision)
             stated = read_json(folder / "config.json")
@@ -33,6 +36,7 @@ def load_checkpoint(
             check_flag(quantization, read_quantization(stated))
             hub.fetch_small_files(model, folder)
             checkpoint = describe(model, folder, commit=folder.name)
+            check_size(checkpoint.text, ranks)
             if weights:
                 hub.fetch_weights(model, folder)
         if weights:
@@ -43,8 +47,13 @@ def load_checkpoint(
 
 
 def checkpoint_for(settings: Settings) -> Checkpoint:
-    weights, flag = settings.reads_weights, settings.quantization
-    return load_checkpoint(settings.model, settings.revision, weights=weights, quantization=flag)
+    return load_checkpoint(
+        settings.model,
+        settings.revision,
+        weights=settings.reads_weights,
+        quantization=settings.quantization,
+        ranks=settings.tensor_parallel_size,
+    )
 
 
 def describe(name: str, folder: Path, commit: str | None = None) -> Checkpoint:

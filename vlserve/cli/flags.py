@@ -87,6 +87,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
         ),
     },
     "Scale": {
+        "tensor_parallel_size": Flag("N", "Split the model over N GPUs, or N processes on a CPU."),
         "replicas": Flag("N", "Serve this many copies of the model through Ray Serve."),
     },
 }

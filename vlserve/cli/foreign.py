@@ -121,9 +121,9 @@ FOREIGN = {
         "no outside code is run. Leave it out, and see the loop guards in the API's docs",
     ),
     **_only(
-        "tensor-parallel-size pipeline-parallel-size pp-size nnodes",
+        "pipeline-parallel-size pp-size nnodes",
         "1",
-        "a model runs on one device, and --replicas serves copies of it",
+        "split the model with --tensor-parallel-size, and use more machines with --replicas",
     ),
     **_only("data-parallel-size dp-size", "1", "use --replicas"),  # one copy needs no Ray
     **_only("cpu-offload-gb", r"0(\.0)?", "weights stay on their device. Use a smaller model"),

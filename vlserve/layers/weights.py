@@ -5,10 +5,12 @@ import math
 import re
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from vlserve.checkpoint.shards import Cut, Shard
 from vlserve.errors import UsageError
 from vlserve.kernels.interface import Linear, Norm
 from vlserve.kernels.quantized import Quantized, quantize
@@ -17,6 +19,7 @@ from vlserve.layers.files import TensorFiles
 from vlserve.layers.layouts import PACKED, StoredLayer
 from vlserve.layers.linear import Axis, Codes, Floats, Matrix
 from vlserve.layers.mlp import Mlp
+from vlserve.layers.ranks import SINGLE, Ranks
 from vlserve.spec import Activation, Quantization, Scheme
 
 log = logging.getLogger(__name__)
@@ -34,7 +37,10 @@ _DECODER_LAYER = re.compile(r"(?!.*vis(ual|ion)).*\.layers\.")
 
 
 class Weights:
-    """Hands a model its tensors under their names on disk."""
+    """Hands a model its tensors under their names on disk.
+
+    One rank of several asks for a tensor by the shape of its own part, and only that is read.
+    """
 
     def __init__(
         self,
@@ -42,9 +48,11 @@ class Weights:
         kernels: Kernels,
         quantization: Quantization | None = None,
         convert: Scheme | None = None,
+        ranks: Ranks = SINGLE,
     ) -> None:
         """With `convert`, the decoder's layers are quantised as they load."""
-        self.kernels = kernels
+        self.kernels, self.ranks = kernels, ranks
+        self.shard = Shard(ranks.rank, ranks.size)
         self._tensors = tensors
         self._quantization = quantization
         self._convert = convert
@@ -115,6 +123,10 @@ class Weights:
 
     def take(self, name: str, *shape: int, part: tuple[int, slice] | None = None) -> Tensor:
         """Floats of this shape. With `part`, only a slice along one dimension is read."""
+        if part is None and (own := self.shard.cut(name)):
+            whole, runs = own.locate(shape[0])
+            first, *rest = (self.take(name, whole, *shape[1:], part=(0, run)) for run in runs)
+            return torch.cat([first, *rest]) if rest else first
         if self.has(name) and self.shape(name) != shape:
             raise UsageError(
                 f"the tensor {name} has shape {list(self.shape(name))}, "
@@ -140,6 +152,8 @@ class Weights:
 
         With `part`, only a run of outputs or inputs is read. A run of inputs has the whole bias.
         """
+        if part is None and (own := self.shard.cut(name)):
+            return self._own_matrix(name, own, outputs, *inputs, bias=bias)
         if self._convert is not None and in_decoder_layer(name):
             # Read whole, so that a part has the scales that it has in the whole.
             weight = self.take(f"{name}.weight", outputs, *inputs).flatten(1)
@@ -190,6 +204,17 @@ class Weights:
                 _some(self._non_finite),
             )
 
+    def _own_matrix(self, name: str, cut: Cut, outputs: int, inputs: int, bias: bool) -> Matrix:
+        if cut.axis == "outputs":
+            whole, runs = cut.locate(outputs)
+            parts = [self.matrix(name, whole, inputs, bias=bias, part=(cut.axis, r)) for r in runs]
+            return parts[0].join(parts[1:])
+        whole, (run,) = cut.locate(inputs)
+        own = self.matrix(name, outputs, whole, bias=bias, part=(cut.axis, run))
+        assert isinstance(own, Floats | Codes)
+        # The ranks' results are added up, so only one may add the bias.
+        return replace(own, bias=None) if self.ranks.rank else own
+
     def _view(self, name: str) -> Tensor:
         if name in self._unstacked:
             return self._unstacked[name]
@@ -229,8 +254,10 @@ class Weights:
 class RandomWeights(Weights):
     """Whatever is asked for, drawn on the device and scaled so that activations stay near 1."""
 
-    def __init__(self, kernels: Kernels, convert: Scheme | None = None) -> None:
-        super().__init__({}, kernels, convert=convert)
+    def __init__(
+        self, kernels: Kernels, convert: Scheme | None = None, ranks: Ranks = SINGLE
+    ) -> None:
+        super().__init__({}, kernels, convert=convert, ranks=ranks)
         self._generator = torch.Generator("cuda" if kernels.device.type == "cuda" else "cpu")
         self._generator.manual_seed(0)
 

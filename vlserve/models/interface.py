@@ -8,6 +8,7 @@ from torch import Tensor
 from vlserve.kernels.interface import Batch, LayerCache, LayerState
 from vlserve.kernels.reference import Kernels
 from vlserve.layers.layer import Keeps, Room
+from vlserve.layers.ranks import Ranks
 from vlserve.layers.rotary import Rotary
 from vlserve.models.tower import Tower
 from vlserve.spec import TextSpec
@@ -29,8 +30,9 @@ class Output(NamedTuple):
 class Model(Protocol):
     """Takes device tensors only, and never waits for the device: a step can be captured."""
 
-    spec: TextSpec
+    spec: TextSpec  # of this rank's shard
     kernels: Kernels
+    ranks: Ranks
     tower: Tower | None
     rotary: Rotary  # gives a batch its `rotation`
     parameters: int  # those of the decoder's layers that one token is multiplied by

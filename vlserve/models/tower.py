@@ -5,7 +5,7 @@ Attention does not care about the order, and merging becomes a reshape.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from vlserve.kernels.interface import Heads, Linear, Norm, Rotation
 from vlserve.layers.attention import Runs, VisionAttention
 from vlserve.layers.fused import as_fused
 from vlserve.layers.layer import Layer, run_layers
+from vlserve.layers.ranks import SINGLE
 from vlserve.layers.weights import Weights
 from vlserve.spec import Checkpoint
 from vlserve.types import Grid, Pixels
@@ -55,19 +56,20 @@ class Tower(ABC):
 
     def load_layers(self, weights: Weights, root: str) -> list[Layer[Runs]]:
         spec, width, layers = self.spec, self.spec.hidden_size, []
+        heads, inner = weights.shard.split_tower(root, spec, self.attention_names, self.mlp_names)
+        ranks, own = weights.ranks if heads < spec.heads else SINGLE, width // spec.heads * heads
         for name in (f"{root}.{index}" for index in range(spec.layers)):
             *qkv, out = (f"{name}.{part}" for part in self.attention_names)
             attention = VisionAttention(
                 self.kernels,
-                weights.linear(dict.fromkeys(qkv, 3 * width // len(qkv)), width, bias=True),
-                self.load_heads(weights, name),
-                weights.linear({out: width}, width, bias=True),
+                weights.linear(dict.fromkeys(qkv, 3 * own // len(qkv)), width, bias=True),
+                replace(self.load_heads(weights, name), queries=heads, kv=heads),
+                weights.linear({out: width}, own, bias=True),
             )
             names = [f"{name}.{part}" for part in self.mlp_names]
-            sizes = (width, spec.intermediate_size, width)
-            mlp = weights.mlp(names, sizes, spec.activation, bias=True)
+            mlp = weights.mlp(names, (width, inner, width), spec.activation, bias=True)
             first, second = (self.load_norm(weights, f"{name}.{n}", width) for n in self.norm_names)
-            layers.append(Layer(first, attention, second, mlp))
+            layers.append(Layer(first, attention, second, mlp, ranks))
         return layers
 
     def load_heads(self, weights: Weights, layer: str) -> Heads:

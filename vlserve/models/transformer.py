@@ -33,23 +33,25 @@ class Transformer:
     """Llama's decoder, as a `TextSpec` varies it. Other decoders override the `load_` methods."""
 
     def __init__(self, spec: TextSpec, weights: Weights, tower: Tower | None = None) -> None:
-        self.spec, self.tower = spec, tower
+        root = weights.root("model.language_model", "model.text_model", "model")
+        self.spec, self.tower = weights.shard.split_decoder(root, spec), tower
+        self.ranks = weights.ranks
         self.kernels = kernels = weights.kernels
         self.rotary = text_rotary(spec, kernels.device)
         self._levels = len(tower.spec.deepstack_layers) if tower else 0
         if self._levels > spec.layers:
             raise UsageError("config.json has more deepstack_visual_indexes than decoder layers")
-        root = weights.root("model.language_model", "model.text_model", "model")
-        table = weights.take(f"{root}.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+        self._tokens = tokens = weights.shard.vocabulary(spec.vocab_size)
+        table = weights.take(f"{root}.embed_tokens.weight", tokens.own, spec.hidden_size)
         # A table that is stored narrower than the activations is widened row by row.
         self.embeddings = table if table.itemsize < kernels.dtype.itemsize else kernels.place(table)
         names = (f"{root}.layers.{index}" for index in range(spec.layers))
-        self.layers = [self.load_layer(weights, name) for name in names]
+        self.layers = [replace(self.load_layer(weights, name), ranks=self.ranks) for name in names]
         self.norm = self.load_norm(weights, f"{root}.norm", spec.hidden_size)
         if spec.tied_embeddings and not weights.has_matrix("lm_head"):
             self.head = kernels.pack(self.embeddings)
         else:
-            self.head = weights.linear({"lm_head": spec.vocab_size}, spec.hidden_size, bias=False)
+            self.head = weights.linear({"lm_head": tokens.own}, spec.hidden_size, bias=False)
         mixers = [layer.mixer for layer in self.layers]
         self.parameters = sum(layer.parameters for layer in self.layers)
         self.keeps = Keeps(*map(sum, zip(*(mixer.keeps for mixer in mixers), strict=True)))
@@ -132,7 +134,7 @@ class Transformer:
         images: Sequence[ImageRows] = (),
     ) -> Output:
         kernels = self.kernels
-        hidden = self.embeddings.index_select(0, token_ids).to(kernels.dtype)
+        hidden = self.ranks.look_up(self.embeddings, self._tokens.start, token_ids, kernels.dtype)
         for rows, features in images:
             hidden[rows] = features[0]
         self.prepare(batch)
@@ -150,7 +152,8 @@ class Transformer:
     def logits(self, hidden: Tensor) -> Tensor:
         if not len(hidden):
             return hidden.new_empty(0, self.spec.vocab_size, dtype=torch.float32)
-        return self.kernels.logits(self.kernels.norm(hidden, self.norm), self.head)
+        own = self.kernels.logits(self.kernels.norm(hidden, self.norm), self.head)
+        return self.ranks.join(own, self.spec.vocab_size)
 
     def _run(self, hidden: Tensor, batch: Batch, start: int, stop: int) -> Tensor:
         if self._fused is not None:

@@ -25,7 +25,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     if unknown := sorted(args.keys() - set(Settings.__struct_fields__)):
         raise UsageError(f"Unknown arguments: {', '.join(unknown)}.")
     settings = msgspec.convert(args, Settings, strict=False)
-    gpus = int(settings.device.startswith("cuda"))
+    gpus = settings.tensor_parallel_size if settings.device.startswith("cuda") else 0
     front = serve.deployment(
         serve.ingress()(_ServedIngress),
         name="Ingress",

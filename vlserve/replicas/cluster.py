@@ -77,7 +77,8 @@ class Cluster(Pool):
 
     def _deploy(self) -> DeploymentHandle:
         settings = structs.replace(self.settings, data_dir=str(self.settings.data_folder))
-        application = replicas(settings, *self._share())
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        application = replicas(settings, *share(settings, nodes, may_grow=bool(self._address)))
         # The controller would print a traceback for each try of each replica at a wrong flag.
         serve.start(proxy_location="Disabled", logging_config=QUIET | {"log_level": "CRITICAL"})
         self._deployed = True
@@ -89,18 +90,16 @@ class Cluster(Pool):
             reasons = re.findall(r"UsageError: (.*)", story)
             raise UsageError(reasons[-1] if reasons else f"No replica started: {story}") from None
 
-    def _share(self) -> tuple[int, int]:
-        """The cores and GPUs of one replica."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = int(sum(node.get("GPU", 0) for node in nodes))
-        device = self.settings.device
-        on_gpu = device.startswith("cuda") or (device == "auto" and gpus > 0)
-        if on_gpu and not self._address and gpus < self._count:
-            raise UsageError(
-                f"Each replica needs a GPU, and there are {gpus}: use --replicas {gpus}."
-            )
-        if self.settings.threads or on_gpu:
-            return self.settings.threads or 1, int(on_gpu)
-        sizes = [int(node.get("CPU", 0)) for node in nodes]
-        fitting = (n for n in range(max(sizes), 0, -1) if sum(s // n for s in sizes) >= self._count)
-        return next(fitting, 1), 0
+
+def share(settings: Settings, nodes: list[dict[str, float]], may_grow: bool) -> tuple[int, int]:
+    """The cores and GPUs of one replica. On a cluster that `may_grow`, it waits for them."""
+    count, ranks = settings.replicas or 1, settings.tensor_parallel_size
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    if settings.device.startswith("cuda") or (settings.device == "auto" and gpus > 0):
+        if gpus < count * ranks and not may_grow:
+            fewer = f": use --replicas {gpus // ranks}" if gpus >= ranks else ""
+            raise UsageError(f"This needs {count * ranks} GPUs, and there are {gpus}{fewer}.")
+        return settings.threads or 1, ranks
+    sizes = [int(node.get("CPU", 0)) for node in nodes]
+    fitting = (n for n in range(max(sizes), 0, -1) if sum(s // n for s in sizes) >= count)
+    return settings.threads or next(fitting, 1), 0

@@ -66,6 +66,7 @@ class GpuRunner(ModelRunner):
         self._capturable = isinstance(kernels, GpuKernels) and kernels.capturable
         self._eager = settings.enforce_eager or not self._capturable
         super().__init__(settings, checkpoint, model)
+        self._eager = any(self.ranks.exchange(self._eager))  # a graph pads what the ranks add up
         rows = max(self.capacity.max_num_seqs, self.capacity.draft_rows)
         self._capture(rows, self.capacity.max_model_len, verify=True)
         details = self.capacity.details | {"decode": "graphs" if self.graphs else "eager"}
@@ -209,6 +210,9 @@ class GpuRunner(ModelRunner):
             if verify:
                 self.graphs.verify()
         except Exception as error:  # Running out of memory too: eager steps need less.
+            if self.ranks.together:  # The others are part of the way through a graph.
+                problem = f"CUDA graphs failed across ranks: {summarize(error)}"
+                raise UsageError(f"{problem}; use --enforce-eager") from error
             log.warning("RUNNING WITHOUT CUDA GRAPHS, which failed: %s", summarize(error))
             self.graphs, self._eager = None, True
         if self._eager:

@@ -75,13 +75,13 @@ def with_drafts(limits: Limits, settings: Settings, model: Model, rows: int, cos
 
 
 def cpu_limits(settings: Settings, model: Model, free: int) -> Limits:
-    flops = 2 * model.parameters
+    flops = 2 * model.parameters * model.ranks.size  # ranks share the cores
     tokens = min(max(2 ** round(math.log2(CPU_STEP_FLOPS / flops)), 64), 2048)
     if (experts := model.spec.experts) is not None:
         tokens = max(tokens, ROWS_PER_EXPERT * experts.count // experts.chosen)
     tower, budget, cached = model.tower, 1, ENCODER_CACHE_TOKENS
     if tower is not None:
-        flops = 2 * tower.layers[0].parameters * tower.spec.merge_size**2
+        flops = 2 * tower.layers[0].parameters * tower.spec.merge_size**2 * model.ranks.size
         budget = max(1, min(int(CPU_STEP_FLOPS / flops), 4096 * len(tower.layers)))
         if tower.spec.tile_size:
             tile = longest_span(tower, cached) * len(tower.layers)

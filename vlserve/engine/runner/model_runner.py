@@ -5,6 +5,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +31,8 @@ from vlserve.spec import Checkpoint
 from vlserve.types import Prompt, SamplingParams
 
 ALLOCATION_FAILURES = ("DefaultCPUAllocator", "std::bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
+
+Sizes = TypeVar("Sizes", Limits, CacheBudget)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,17 +62,17 @@ class ModelRunner:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, model: Model) -> None:
         self.settings = settings
         self.model = model
-        self.kernels = model.kernels
+        self.kernels, self.ranks = model.kernels, model.ranks
         self.sequences: dict[int, SequenceState] = {}
         self.results: deque[list[Sample]] = deque()
-        limits, (token_bytes, state_bytes) = self.limits(), model.keeps
+        limits, (token_bytes, state_bytes) = self._agree(self.limits), model.keeps
         if model.tower is not None:
             tokens = memory.longest_pass(model.tower, limits.encoder_cache_tokens)
             self.embeddings = Embeddings(model.tower, tokens)
         grammars = Grammars(checkpoint, self.kernels.tick)
         self.sampler = Sampler(self.kernels, grammars, limits.max_num_seqs, model.spec.vocab_size)
         self._logit_rows = limits.logit_rows
-        budget = self.cache_budget(limits)
+        budget = self._agree(lambda: self.cache_budget(limits))
         slots, limits, budget = memory.size_states(settings, state_bytes, limits, budget)
         blocks, context = memory.size_cache(
             settings, checkpoint.text.max_positions, token_bytes, budget, limits.max_num_seqs
@@ -87,11 +90,22 @@ class ModelRunner:
         )
 
     def limits(self) -> Limits:
-        return memory.cpu_limits(self.settings, self.model, available_memory())
+        return memory.cpu_limits(self.settings, self.model, self._free_memory())
 
     def cache_budget(self, limits: Limits) -> CacheBudget:
         """Called once the weights are loaded, and before the KV cache exists."""
-        return memory.cpu_cache_budget(self.settings, self.model, limits, available_memory())
+        return memory.cpu_cache_budget(self.settings, self.model, limits, self._free_memory())
+
+    def _free_memory(self) -> int:
+        """Ranks on a CPU share it, and the last to have loaded sees the least."""
+        return min(self.ranks.exchange(available_memory())) // self.ranks.size
+
+    def _agree(self, measure: Callable[[], Sizes]) -> Sizes:
+        """Each rank measures by itself, and all take the least of each size."""
+        with self.ranks.alone():
+            own = measure()
+        measured = self.ranks.exchange(dataclasses.astuple(own))
+        return type(own)(*map(min, zip(*measured, strict=True)))
 
     def add(self, seq: int, prompt: Prompt, params: SamplingParams, output: Sequence[int]) -> None:
         mrope = self.model.spec.mrope_section is not None
@@ -109,6 +123,16 @@ class ModelRunner:
     def collect(self) -> list[Sample]:
         return self.results.popleft()
 
+    def follow(self, step: Step) -> None:
+        """`launch` for a rank that does not draw. Only the number of its tokens is right."""
+        for chunk in step.chunks:
+            tokens = self.sequences[chunk.seq].tokens
+            tokens += [0] * (chunk.start + chunk.count - len(tokens))
+        with out_of_memory(), torch.inference_mode():
+            self.encode(step)
+            if step.chunks:
+                self.execute(step.chunks)
+
     def encode(self, step: Step) -> None:
         for digest in step.evict:
             self.embeddings.evict(digest)
@@ -124,7 +148,7 @@ class ModelRunner:
         for chunk, state in zip(chunks, states, strict=True):
             state.take_blocks(chunk)
         inputs = lay_out(chunks, states, self.settings.block_size)
-        token_ids = self.token_ids(inputs)
+        token_ids = self.ranks.broadcast(self.token_ids(inputs))
         logits, sums, hidden = self.forward(inputs, token_ids)
         turns, scored, row = [], [], 0
         for chunk, state, start in zip(
@@ -142,7 +166,7 @@ class ModelRunner:
                     Turn(chunk.seq, state, index, row, start + chunk.count - 1, chunk.draft)
                 )
                 row += 1 + len(chunk.draft)
-        drawn = self.draw(logits, turns, token_ids) if turns else None
+        drawn = self.draw(logits, turns, token_ids) if turns and self.ranks.leads else None
         return Launched(chunks, turns, sums, drawn, scored)
 
     def draw(self, logits: Tensor, turns: Sequence[Turn], token_ids: Tensor) -> Drawn:

@@ -1,0 +1,64 @@
+"""A rank other than 0: `python -m vlserve.engine.ranks.follower RANK SOCKET STACKS RENDEZVOUS`."""
+
+import faulthandler
+import logging
+import socket
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NoReturn
+
+from vlserve.channel import ReadAheadChannel
+from vlserve.children import follow_parent
+from vlserve.engine.reporter import Reporter
+from vlserve.logs import setup_logging
+from vlserve.messages import Abort, Start, Step, Submit
+
+if TYPE_CHECKING:
+    from vlserve.engine.runner.model_runner import ModelRunner
+
+ToFollower = Start | Submit | Abort | Step
+
+
+def follow(runner: "ModelRunner", messages: Iterable[ToFollower]) -> None:
+    latest = None
+    for message in messages:
+        match message:
+            case Submit(seq, prompt, params):
+                # A request's choices come in a row, and one copy of their pixels serves them all.
+                latest = latest if prompt == latest else prompt
+                runner.add(seq, latest or prompt, params, ())
+            case Abort(seq):
+                runner.remove(seq)
+            case Step():
+                runner.follow(message)
+
+
+class _Process(Reporter[ToFollower]):
+    def __init__(self, leader: socket.socket, rank: int, rendezvous: int) -> None:
+        super().__init__(ReadAheadChannel(leader, ToFollower))
+        self._rank, self._rendezvous = rank, rendezvous
+
+    def run(self) -> None:
+        start = self._channel.receive()
+        assert isinstance(start, Start)
+        # Only now, since importing torch takes seconds in which rank 0 may die.
+        from vlserve.engine.ranks.group import connect, first_cause
+        from vlserve.engine.runner.loader import load_rank
+
+        with first_cause():
+            with self._refusing():
+                ranks = connect(start.settings, self._rank, self._rendezvous)
+                runner = load_rank(start.settings, start.checkpoint, self._tick, ranks)
+            follow(runner, iter(self._channel.receive, None))
+
+
+def main(rank: int, socket_fd: int, stacks_fd: int, rendezvous: int) -> NoReturn:
+    follow_parent()
+    faulthandler.enable(stacks_fd)
+    setup_logging()
+    logging.disable(logging.INFO)  # Rank 0 says the same.
+    _Process(socket.socket(fileno=socket_fd), rank, rendezvous).run_to_the_end()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
