@@ -1,33 +1,29 @@
 """The same greedy work on random weights, by the engine and by transformers."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks.gpu.work import Work, seconds
+from benchmarks.gpu.parts import Row
+from benchmarks.gpu.work import Work, card_limits, least_seconds, seconds
+from vlserve.checkpoint import checkpoint_for
 from vlserve.config import Settings
 from vlserve.engine.core import Engine
-from vlserve.engine.runner.gpu_runner import GpuRunner
-from vlserve.engine.runner.model_runner import ModelRunner
-from vlserve.kernels.select import choose_device, select_kernels
-from vlserve.layers.weights import RandomWeights
+from vlserve.engine.runner.loader import load
+from vlserve.kernels.select import choose_device
 from vlserve.messages import FromEngine, Stepped, Submit
-from vlserve.models import build_model
 from vlserve.spec import Checkpoint
 from vlserve.types import Grid, ImageSpan, Pixels, Prompt, SamplingParams
 
 
-def time_engine(settings: Settings, checkpoint: Checkpoint, works: list[Work]) -> list[float]:
+def time_engine(settings: Settings, works: list[Work]) -> Iterator[Row]:
     """The scheduler and the runner, as the engine process drives them. Images start as pixels."""
-    kernels = select_kernels(settings, checkpoint)
-    with torch.inference_mode():
-        model = build_model(checkpoint, RandomWeights(kernels))
-        kind = GpuRunner if kernels.device.type == "cuda" else ModelRunner
-        runner = kind(settings, checkpoint, model)
-    print(runner.capacity)
+    checkpoint = checkpoint_for(settings)
+    runner = load(settings, checkpoint, lambda: None)
+    yield runner.capacity.details
     messages: list[FromEngine] = []
     engine, ids = Engine(runner, messages.append), itertools.count()
 
@@ -41,15 +37,20 @@ def time_engine(settings: Settings, checkpoint: Checkpoint, works: list[Work]) -
         assert len(samples) == work.requests * work.output, "a request failed"
 
     def prepare(work: Work) -> Callable[[], None]:
-        return partial(run, work, [_prompt(work, checkpoint) for _ in range(work.requests)])
+        return partial(run, work, [random_prompt(work, checkpoint) for _ in range(work.requests)])
 
-    return [seconds(partial(prepare, work), kernels.device) for work in works]
+    for work in works:
+        yield _row(work, seconds(partial(prepare, work), runner.kernels.device))
 
 
-def time_transformers(settings: Settings, checkpoint: Checkpoint, works: list[Work]) -> list[float]:
-    """`generate` on all of the requests as one batch. Images start as patches on the device."""
+def time_transformers(settings: Settings, works: list[Work]) -> Iterator[Row]:
+    """`generate` on one request at a time, as its own server would, and on all as one batch.
+
+    Images start as patches on the device.
+    """
     from transformers import AutoConfig, AutoModelForImageTextToText
 
+    checkpoint = checkpoint_for(settings)
     device, dtype = choose_device(settings.device), getattr(torch, checkpoint.dtype)
     with device:
         config = AutoConfig.from_pretrained(checkpoint.folder)
@@ -75,10 +76,36 @@ def time_transformers(settings: Settings, checkpoint: Checkpoint, works: list[Wo
             inputs["mm_token_type_ids"] = (ids == config.image_token_id).int()
         return partial(run, work, {name: value.to(device) for name, value in inputs.items()})
 
-    return [seconds(partial(prepare, work), device) for work in works]
+    for work in works:
+        alone = seconds(partial(prepare, work._replace(requests=1)), device)
+        yield _row(work, work.requests * alone) | {"way": "in_turn"}
+        if work.requests > 1:
+            yield _row(work, seconds(partial(prepare, work), device)) | {"way": "batched"}
 
 
-def _prompt(work: Work, checkpoint: Checkpoint) -> Prompt:
+def compare(
+    settings: Settings, works: list[Work], ours: dict[str, list[Row]], peers: list[Row]
+) -> Iterator[Row]:
+    checkpoint = checkpoint_for(settings)
+    limits = card_limits(checkpoint)
+    yield limits._asdict()
+    least = {item.name: least_seconds(item, checkpoint, limits) for item in works}
+    for name, rows in ours.items():
+        for row in (row for row in rows if "work" in row):
+            ratios = {
+                f"times_transformers_{peer['way']}": peer["seconds"] / row["seconds"]
+                for peer in peers
+                if peer["work"] == row["work"]
+            }
+            which = {key: row[key] for key in ("work", "sampling") if key in row}
+            yield {"by": name, **which, "of_limit": least[row["work"]] / row["seconds"], **ratios}
+
+
+def _row(work: Work, spent: float) -> Row:
+    return {"work": work.name, "seconds": spent, "tokens_per_second": work.counted / spent}
+
+
+def random_prompt(work: Work, checkpoint: Checkpoint) -> Prompt:
     token_ids = tuple(work.token_ids(checkpoint.text.vocab_size))
     if not work.image_tokens:
         return Prompt(token_ids)

@@ -1,19 +1,19 @@
-"""The model's shapes, the work to time, and the least time in which a card could do it."""
+"""The work to time, and the least time in which a card could do it."""
 
-import json
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from benchmarks.gpu.model import FIRST_TEXT_TOKEN, TOKEN
 from vlserve.kernels.select import choose_device
 from vlserve.spec import Checkpoint
 
-IMAGE_TOKEN, VIDEO_TOKEN, VISION_START, VISION_END = range(4)
-FIRST_TEXT_TOKEN = 8
+WINDOW_PATCHES = 64  # of the tower's attention, in most of its layers
+# After a first run that is this long, one more is timed in place of three.
+LONG_SECONDS = 15
 # NVIDIA's ratings by the end of the card's name, which leaves out a GH200 and a MIG slice: bytes/s,
 # and dense bf16 FLOP/s, which is half of the figure "with sparsity".
 RATINGS = {
@@ -47,8 +47,8 @@ class Work(NamedTuple):
     def token_ids(self, vocabulary: int) -> list[int]:
         """New ones each time, so that no cache helps."""
         text = torch.randint(FIRST_TEXT_TOKEN, vocabulary, (self.text,)).tolist()
-        image = [VISION_START, *[IMAGE_TOKEN] * self.image_tokens, VISION_END]
-        return [*image, *text] if self.image_tokens else text
+        image = ["<|vision_start|>", *["<|image_pad|>"] * self.image_tokens, "<|vision_end|>"]
+        return [*(TOKEN[name] for name in image), *text] if self.image_tokens else text
 
 
 class Limits(NamedTuple):
@@ -58,42 +58,16 @@ class Limits(NamedTuple):
 
 
 def workloads(tiny: bool) -> list[Work]:
+    """The last is the one that goes through the server."""
     if tiny:
-        return [Work("decode", 1, 4, 8), Work("prefill", 2, 64, 1), Work("images", 4, 4, 4, (2, 3))]
-    # 17 x 23 tokens is a 640 x 480 photo.
-    images = Work("images", 64, 32, 128, (17, 23))
-    return [Work("decode", 1, 16, 256), Work("prefill", 4, 2048, 1), images]
-
-
-def write_config(folder: Path, tiny: bool) -> None:
-    """Qwen2-VL-7B's shapes, or a small model with the same heads."""
-    config: dict[str, Any] = {
-        "architectures": ["Qwen2VLForConditionalGeneration"],
-        "model_type": "qwen2_vl",
-        "torch_dtype": "float32" if tiny else "bfloat16",
-        "vocab_size": 512 if tiny else 152064,
-        "hidden_size": 256 if tiny else 3584,
-        "intermediate_size": 512 if tiny else 18944,
-        "num_hidden_layers": 2 if tiny else 28,
-        "num_attention_heads": 2 if tiny else 28,
-        "num_key_value_heads": 1 if tiny else 4,
-        "max_position_embeddings": 32768,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1e6,
-        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
-        "tie_word_embeddings": False,
-        "bos_token_id": None,
-        "eos_token_id": FIRST_TEXT_TOKEN - 1,
-        "image_token_id": IMAGE_TOKEN,
-        "video_token_id": VIDEO_TOKEN,
-        "vision_start_token_id": VISION_START,
-        "vision_end_token_id": VISION_END,
-    }
-    heads = 1 if tiny else 16
-    vision = {"depth": 2 if tiny else 32, "num_heads": heads, "embed_dim": 80 * heads}
-    config["vision_config"] = vision | {"mlp_ratio": 4, "hidden_size": config["hidden_size"]}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "preprocessor_config.json").write_text("{}")
+        images = [Work(name, 4, 4, 4, (3, 2)) for name in ("photos", "pages")]
+        return [Work("decode", 1, 4, 8), Work("prefill", 2, 64, 1), *images]
+    return [
+        Work("decode", 1, 16, 256),
+        Work("prefill", 4, 2048, 1),
+        Work("photos", 64, 32, 128, (17, 23)),  # 640 x 480 pixels
+        Work("pages", 64, 32, 800, (44, 34)),  # a letter page of 1,496 tokens
+    ]
 
 
 def least_seconds(work: Work, checkpoint: Checkpoint, limits: Limits) -> float:
@@ -105,8 +79,10 @@ def least_seconds(work: Work, checkpoint: Checkpoint, limits: Limits) -> float:
     prompt = len(work.token_ids(text.vocab_size))
     flops = text.layers * 2 * prompt * (layer + prompt * queries)  # causal: half of the scores
     patches, width = work.image_tokens * vision.merge_size**2, vision.hidden_size
-    patch = width * (4 * width + 2 * vision.intermediate_size + 2 * patches)
-    flops += vision.layers * 2 * patches * patch
+    full = len(vision.full_attention_layers)
+    seen = full * patches + (vision.layers - full) * min(patches, WINDOW_PATCHES)
+    products = vision.layers * (4 * width + 3 * vision.intermediate_size)
+    flops += 2 * patches * width * (products + 2 * seen)
     cached = work.requests * (prompt + work.output / 2) * 2 * keys
     step = text.layers * (layer + cached) + text.vocab_size * text.hidden_size
     read = (work.output - 1) * step * getattr(torch, checkpoint.dtype).itemsize
@@ -132,8 +108,8 @@ def card_limits(checkpoint: Checkpoint) -> Limits:
 def seconds(prepare: Callable[[], Callable[[], object]], device: torch.device) -> float:
     """The median of three runs after one to warm up. `prepare` makes a run, and is not timed."""
     synchronize = torch.get_device_module(device).synchronize
-    times = []
-    for _ in range(4):
+    times: list[float] = []
+    while len(times) < (2 if times and times[0] > LONG_SECONDS else 4):
         run = prepare()
         synchronize()
         began = time.perf_counter()
