@@ -42,6 +42,12 @@ def image_processor(folder: Path) -> Config:
     return nested or read_json(folder / "preprocessor_config.json")
 
 
+def video_processor(folder: Path) -> Config:
+    """Older folders have one config for images and video."""
+    nested = read_json(folder / "processor_config.json").get("video_processor")
+    return nested or read_json(folder / "video_preprocessor_config.json") or image_processor(folder)
+
+
 def typed(value: Any, kind: type[T], where: str) -> T:
     """A null field counts as absent."""
     if isinstance(value, dict):

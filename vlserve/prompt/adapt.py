@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vlserve.prompt.conversation import Attachment, Message, Text, ToolCall
+from vlserve.prompt.conversation import Attachment, Kind, Message, Text, ToolCall
 
 # The form of call that the Qwen templates teach, so that one parser reads every model's calls.
 _TOOLS = """\
@@ -25,7 +25,8 @@ class Abilities(Struct, frozen=True, kw_only=True):
 
     string: bool  # content as a string
     parts: bool  # content as a list
-    media: bool  # image parts
+    media: frozenset[Kind]  # parts of these kinds
+    media_first: bool  # a message's images before its text, wherever they were
     system: bool  # a system message at the start
     later_system: bool
     names: bool
@@ -120,7 +121,7 @@ def _wrapped(message: Message, before: str, after: str) -> Message:
 
 def _as_list(message: Message, can: Abilities) -> bool:
     if any(isinstance(part, Attachment) for part in message.parts):
-        return can.media
+        return bool(can.media)
     return can.parts and (message.listed or not can.string)
 
 

@@ -29,7 +29,9 @@ class ChatRenderer:
         self._placeholders = placeholders
         self._knows_reasoning = "</think>" in source
         self.written = [source]  # and all that it wrote when it was probed
+        self._as_text: set[Kind] = set()  # the template has no place for parts of these kinds
         self.abilities = self._probe()
+        self._as_text = placeholders.keys() - self.abilities.media
 
     def render(
         self,
@@ -117,10 +119,7 @@ class ChatRenderer:
         """The message as templates expect it. They never see a URL."""
         content: str | list[dict[str, str]]
         if message.listed:
-            content = [
-                {"type": "text", "text": p.text} if isinstance(p, Text) else {"type": p.kind}
-                for p in message.parts or [Text(message.param, "")]
-            ]
+            content = [self._part(p) for p in message.parts or [Text(message.param, "")]]
         else:
             content = "\n".join(
                 p.text if isinstance(p, Text) else self._placeholders[p.kind] for p in message.parts
@@ -139,11 +138,18 @@ class ChatRenderer:
         }
         return {key: value for key, value in fields.items() if value is not None}
 
+    def _part(self, part: Text | Attachment) -> dict[str, str]:
+        if isinstance(part, Text):
+            return {"type": "text", "text": part.text}
+        if part.kind in self._as_text:
+            return {"type": "text", "text": self._placeholders[part.kind]}
+        return {"type": part.kind}
+
     def _lost(self, messages: list[Message], variables: dict[str, Any]) -> str | None:
         """The first part that the template leaves out or moves, found by rendering marks.
 
         Images are matched to placeholders by order, so each one's placeholder must follow the mark
-        that is put before it.
+        that is put before it. Where images come first, their marks' order alone is known.
         """
         marked: list[Text | Attachment | ToolCall] = []
 
@@ -160,7 +166,8 @@ class ChatRenderer:
                 return item.param
             if isinstance(item, Attachment):
                 at, following = found[number]
-                if at < previous or self._placeholders[item.kind] not in following:
+                placed = self.abilities.media_first or self._placeholders[item.kind] in following
+                if at < previous or not placed:
                     return item.param
                 previous = at
         return None
@@ -188,11 +195,13 @@ class ChatRenderer:
         result = say("tool", "plugh", call_id="call00000", **form)
         function = {"name": word, "description": "", "parameters": {"properties": {}}}
         pictures = [Attachment("", kind, (), False, Options()) for kind in self._placeholders]
-        pictured = shown(Message(param="", role="user", parts=tuple(pictures), listed=True))
+        pictured = shown(replace(user, parts=(Text("", word), *pictures), listed=True))
+        places = {kind: pictured.find(text) for kind, text in self._placeholders.items()}
         return Abilities(
             string=string,
             parts=listed,
-            media=listed and any(text in pictured for text in self._placeholders.values()),
+            media=frozenset(kind for kind, at in places.items() if listed and at >= 0),
+            media_first=any(0 <= at < pictured.find(word) for at in places.values()),
             system=word in shown(say("system", word, **form), user),
             later_system=word in shown(user, reply, say("system", word, **form), user),
             names=word in shown(replace(user, name=word)),

@@ -15,6 +15,7 @@ _LONGEST_SIDE = 4096  # transformers' own cap
 _NAMED_TILES = 6  # the vocabulary names rows and columns up to this
 _LANCZOS = 1
 _FENCE = "<fake_token_around_image>"
+WHOLE_IMAGE = f"{_FENCE}<global-img>{SLOT}{_FENCE}"
 
 
 class Idefics3Geometry:
@@ -24,19 +25,19 @@ class Idefics3Geometry:
     def __init__(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
         vision = checkpoint.vision
         assert vision is not None and vision.tile_size is not None
-        self._tile = vision.tile_size
-        side = self._tile // vision.patch_size // vision.merge_size
-        self._grid = Grid(1, side, side)
-        self._edge: int = (config.get("size") or {}).get("longest_edge") or 4 * self._tile
+        self.tile = vision.tile_size
+        side = self.tile // vision.patch_size // vision.merge_size
+        self.grid = Grid(1, side, side)
+        self._edge: int = (config.get("size") or {}).get("longest_edge") or 4 * self.tile
         self._splits: bool = config.get("do_image_splitting", True)
         self._resizes: bool = config.get("do_resize", True)
-        self._resample: int = config.get("resample", _LANCZOS)
+        self.resample: int = config.get("resample", _LANCZOS)
 
     def image(self, header: Header, options: Options, budget: Budget) -> Layout:
-        tile = self._tile
+        tile = self.tile
         splits = self._splits if options.do_image_splitting is None else options.do_image_splitting
-        scaled = _scaled(header, self._longest_edge(header, options))
-        size = _whole_tiles(scaled, tile) if splits and options.detail != "low" else (tile, tile)
+        first = scaled(header, self._longest_edge(header, options))
+        size = _whole_tiles(first, tile) if splits and options.detail != "low" else (tile, tile)
         cols, rows = (size[0] // tile, size[1] // tile) if size != (tile, tile) else (0, 0)
         lines = [
             "".join(f"{_FENCE}<row_{row + 1}_col_{col + 1}>{SLOT}" for col in range(cols)) + "\n"
@@ -44,12 +45,10 @@ class Idefics3Geometry:
         ]
         tiles = "".join(lines) + "\n" if lines else ""
         return Layout(
-            text=f"{tiles}{_FENCE}<global-img>{SLOT}{_FENCE}",
+            text=tiles + WHOLE_IMAGE,
             spans=rows * cols + 1,
-            grid=self._grid,
-            recipe=Recipe(
-                sizes=(scaled, size), resample=self._resample, tile=tile if rows else None
-            ),
+            grid=self.grid,
+            recipe=Recipe(sizes=(first, size), resample=self.resample, tile=tile if rows else None),
             rows=rows,
             cols=cols,
         )
@@ -59,10 +58,10 @@ class Idefics3Geometry:
 
     def _longest_edge(self, header: Header, options: Options) -> int:
         """Pixel limits move the edge a tile at a time, and bound the area of the tiles."""
-        tile = self._tile
+        tile = self.tile
 
         def area(edge: int) -> int:
-            return math.prod(_whole_tiles(_scaled(header, edge), tile))
+            return math.prod(_whole_tiles(scaled(header, edge), tile))
 
         edge = self._edge if self._resizes else max(header.width, header.height)
         edge = min((options.size and options.size.longest_edge) or edge, _LONGEST_SIDE * 4)
@@ -76,7 +75,7 @@ class Idefics3Geometry:
 # The floating-point steps below are in transformers' order: another order rounds differently.
 
 
-def _scaled(header: Header, edge: int) -> Shape:
+def scaled(header: Header, edge: int) -> Shape:
     """The longer side becomes `edge`, up or down, and the shorter is made even."""
     width, height = _with_longer_side((header.width, header.height), edge)
     if header.width >= header.height:
