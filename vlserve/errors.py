@@ -7,6 +7,10 @@ class UsageError(Exception):
     """A command cannot run. Shown as one line, with exit status 2."""
 
 
+class Unsupported(UsageError):
+    """A checkpoint may be sound, but this engine cannot run it."""
+
+
 class ApiError(Exception):
     """A request ends with this status and an error object in OpenAI's shape."""
 

@@ -36,10 +36,18 @@ VISION = {
     "deepstack_layers": "deepstack_visual_indexes",
     "position_embeddings": "num_position_embeddings",
 }
+# Stated, but not what transformers' model goes by.
+UNREAD = {
+    ("paddleocr_vl_vision", "tile_size"),
+    ("paddleocr_vl_vision", "temporal_patch_size"),
+    ("glm_ocr_vision", "tile_size"),
+}
 
 
 def assert_same(spec, config, fields):
     for field, names in fields.items():
+        if (config.model_type, field) in UNREAD:
+            continue
         for value in [getattr(config, name) for name in names.split() if hasattr(config, name)][:1]:
             assert getattr(spec, field) == (tuple(value) if isinstance(value, list) else value), (
                 field
@@ -102,7 +110,7 @@ def test_what_a_config_leaves_out_is_transformers_default(family, tmp_path):
         ({"rope_theta": float("inf")}, "at `$.rope_theta`"),
         ({"rms_norm_eps": float("nan")}, "at `$.rms_norm_eps`"),
         ({"hidden_size": "wide"}, "field 'hidden_size'"),
-        ({"model_type": None}, "missing required field `model_type`"),
+        ({"model_type": None}, "(model type none) is not supported"),
     ],
     ids=str,
 )

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.support.checkpoints import tiny
+from vlserve.checkpoint.registry import FAMILIES
 
 COMMIT = "c" * 40
 SHARD = "model.safetensors-00001-of-00001.safetensors"
@@ -39,7 +40,13 @@ def repositories():
     good = files | {SHARD: weights, "model.safetensors.index.json": index}
     gemv = {"quant_method": "awq", "version": "gemv"}
     awq = json.loads(files["config.json"]) | {"quantization_config": gemv}
-    return {"good": good, "pickled": files, "awq": good | {"config.json": json.dumps(awq).encode()}}
+    configs = {
+        "awq": awq,
+        "other": {"model_type": "internvl_chat", "architectures": ["InternVLChatModel"]},
+        "yarn": json.loads(files["config.json"]) | {"rope_scaling": {"type": "yarn", "factor": 4}},
+    }
+    changed = {name: good | {"config.json": json.dumps(x).encode()} for name, x in configs.items()}
+    return {"good": good, "pickled": files, "gguf": {"model.gguf": b"GGUF"}, **changed}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -108,7 +115,7 @@ def test_only_what_is_needed_is_downloaded_and_then_it_works_offline(hub, tmp_pa
     assert hub.asked == {
         f"good/{name}" for name in hub.repositories["good"] if name not in UNWANTED
     }
-    names = ["owner/good", "owner/other", "owner/good@v9"]
+    names = ["owner/good", "owner/absent", "owner/good@v9"]
     cached, absent, revision = load(hub, tmp_path, *names, HF_HUB_OFFLINE="1")
     assert "its revision v9 is not cached" in revision
     assert cached == COMMIT
@@ -119,13 +126,21 @@ def test_only_what_is_needed_is_downloaded_and_then_it_works_offline(hub, tmp_pa
 
 
 def test_refusals_are_one_line_each_and_download_no_weights(hub, tmp_path):
-    causes = {
+    unsupported = {
+        "owner/other": f"is not supported; supported: {', '.join(FAMILIES.values())}",
+        "owner/yarn": "yarn rope scaling is not supported",
+        "owner/gguf": "GGUF is not read",
         "owner/awq": "quantised as awq in 4 bits, version gemv",
         "owner/pickled": "safetensors files only",
+    }
+    causes = unsupported | {
         "owner/typo": "no folder or hub model has that name",
         "owner/good@v9": "no revision v9",
         "not a name": "neither a folder nor a hub id",
     }
-    for line, cause in zip(load(hub, tmp_path, *causes), causes.values(), strict=True):
+    for line, (name, cause) in zip(load(hub, tmp_path, *causes), causes.items(), strict=True):
         assert cause in line
-    assert not [name for name in hub.asked if name.endswith((".safetensors", ".bin", ".py"))]
+        assert ("`vlserve gateway" in line) == (name in unsupported)
+    assert not [
+        name for name in hub.asked if name.endswith((".safetensors", ".bin", ".py", ".gguf"))
+    ]

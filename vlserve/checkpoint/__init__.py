@@ -4,14 +4,16 @@ from pathlib import Path
 
 from vlserve.checkpoint import hub
 from vlserve.checkpoint.defaults import with_defaults
-from vlserve.checkpoint.files import read_json, weight_names
+from vlserve.checkpoint.files import WEIGHTS, read_json, weight_names
 from vlserve.checkpoint.generation import sampling_defaults, stop_token_ids
 from vlserve.checkpoint.quantization import check_flag, read_quantization
 from vlserve.checkpoint.registry import family, supported_type
 from vlserve.checkpoint.shards import check_size
 from vlserve.config import Settings
-from vlserve.errors import UsageError
+from vlserve.errors import Unsupported, UsageError
 from vlserve.spec import Checkpoint
+
+GATEWAY = "An engine that runs it can serve behind `vlserve gateway --upstream URL`"
 
 
 def load_checkpoint(
@@ -42,7 +44,9 @@ def load_checkpoint(
         if weights:
             _check_files(folder)
     except (UsageError, OSError) as error:
-        raise UsageError(f"cannot load {model}: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).split())
+        advice = f". {GATEWAY}" if isinstance(error, Unsupported) else ""
+        raise UsageError(f"cannot load {model}: {cause}{advice}") from error
     return checkpoint
 
 
@@ -96,7 +100,8 @@ def _local_folder(model: str) -> Path | None:
 def _check_files(folder: Path) -> None:
     for name in weight_names(folder):
         if not (folder / name).is_file():
-            raise UsageError(
+            # A missing shard is a broken folder. With no index, the weights are in another format.
+            raise (Unsupported if name == WEIGHTS else UsageError)(
                 f"{name} is missing; weights are read from safetensors files only, "
                 "never from .bin, .pt or .gguf files"
             )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vlserve.checkpoint.files import WEIGHT_INDEX, weight_names
-from vlserve.errors import UsageError
+from vlserve.errors import Unsupported, UsageError
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +92,6 @@ def _explained(revision: str | None) -> Iterator[None]:
         raise UsageError(f"{absent} not cached, and the hub {hub}") from error
     except errors.EntryNotFoundError as error:
         where = f"at revision {revision}" if revision else "under that name"
-        raise UsageError(f"the hub has no config.json {where}") from error
+        raise Unsupported(f"the hub has no config.json {where}; GGUF is not read") from error
     except Exception as error:  # the HTTP client's errors differ between the library's versions
         raise UsageError(f"the download failed: {error}") from error

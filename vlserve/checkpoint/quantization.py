@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from vlserve.checkpoint.files import Config, typed
-from vlserve.errors import UsageError
+from vlserve.errors import Unsupported, UsageError
 from vlserve.spec import Quantization, Scheme
 
 SUPPORTED = "FP8, compressed-tensors (FP8, W8A8, W4A16, W8A16), AWQ and GPTQ"
@@ -173,4 +173,4 @@ def _integers(bits: int, group_size: int) -> Scheme:
 
 
 def _refuse(variant: str) -> NoReturn:
-    raise UsageError(f"its weights are quantised as {variant}; supported: {SUPPORTED}")
+    raise Unsupported(f"its weights are quantised as {variant}; supported: {SUPPORTED}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from vlserve.checkpoint.files import Config, typed
-from vlserve.errors import UsageError
+from vlserve.errors import Unsupported
 from vlserve.spec import Checkpoint, TextSpec, VisionSpec
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ FAMILIES = {
     "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "paddleocr_vl": "PaddleOCRVLForConditionalGeneration",
+    "glm_ocr": "GlmOcrForConditionalGeneration",
 }
 
 
@@ -43,9 +45,8 @@ class Family:
 
 
 class _Stated(Struct):
-    model_type: str
+    model_type: str = "none"  # as in a model that only its own code can run
     architectures: list[str] = []
-    text_config: Config = {}
 
 
 def family(model_type: str) -> Family:
@@ -59,7 +60,7 @@ def supported_type(config: Config) -> str:
     served = FAMILIES.get(stated.model_type)
     if served is None or (stated.architectures and served not in stated.architectures):
         name = next(iter(stated.architectures), stated.model_type)
-        raise UsageError(
+        raise Unsupported(
             f"the architecture {name} (model type {stated.model_type}) is not supported; "
             f"supported: {', '.join(FAMILIES.values())}"
         )

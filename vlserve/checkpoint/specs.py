@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, structs
 
 from vlserve.checkpoint.files import Config, Finite, Size, image_processor, typed
-from vlserve.errors import UsageError
+from vlserve.errors import Unsupported, UsageError
 from vlserve.spec import (
     EXPERT_MULTIPLE,
     Activation,
@@ -88,9 +88,9 @@ def text_spec(
     """
     text = typed(config.get("text_config") or config, _Text, "config.json")
     if activation(text.hidden_act) != "silu":
-        raise UsageError(f"the decoder's {text.hidden_act} is not supported; supported: silu")
+        raise Unsupported(f"the decoder's {text.hidden_act} is not supported; supported: silu")
     if set(text.layer_types) - {"full_attention", recurrent and "linear_attention"}:
-        raise UsageError("sliding-window attention is not supported; supported: full attention")
+        raise Unsupported("sliding-window attention is not supported; supported: full attention")
     heads, kv_heads = text.num_attention_heads, text.num_key_value_heads
     head_dim = text.head_dim or text.hidden_size // heads
     if heads % kv_heads or head_dim % 2 or not head_dim:
@@ -100,7 +100,7 @@ def text_spec(
         )
     rope = typed(text.rope_parameters, Rope, "config.json's rope settings")
     if rope.partial_rotary_factor != 1 and not partial_rotation:
-        raise UsageError("a partial_rotary_factor is not supported")
+        raise Unsupported("a partial_rotary_factor is not supported")
     rotated = int(head_dim * rope.partial_rotary_factor)
     if rotated % 2 or not 0 < rotated <= head_dim:
         raise UsageError(f"config.json: {rotated} of a head's {head_dim} elements cannot rotate")
@@ -136,7 +136,7 @@ def expert_spec(text: Config) -> ExpertSpec:
     if stated.num_experts_per_tok > stated.num_experts:
         raise UsageError("config.json: num_experts_per_tok is more than num_experts")
     if stated.hidden_size % EXPERT_MULTIPLE:
-        raise UsageError(f"experts need a hidden_size that is a multiple of {EXPERT_MULTIPLE}")
+        raise Unsupported(f"experts need a hidden_size that is a multiple of {EXPERT_MULTIPLE}")
     step = stated.decoder_sparse_step
     sparse = range(step - 1, stated.num_hidden_layers, step)
     return ExpertSpec(
@@ -152,14 +152,16 @@ def _scaling(kind: str, parameters: Config) -> Llama3Scaling | None:
     if kind in ("default", "mrope"):
         return None
     if kind != "llama3":
-        raise UsageError(f"{kind} rope scaling is not supported; supported: default, mrope, llama3")
+        raise Unsupported(
+            f"{kind} rope scaling is not supported; supported: default, mrope, llama3"
+        )
     return typed(parameters, Llama3Scaling, "config.json's rope settings")
 
 
 def activation(name: str) -> Activation:
     if name not in ACTIVATIONS:
         supported = ", ".join(ACTIVATIONS)
-        raise UsageError(f"the activation {name!r} is not supported; supported: {supported}")
+        raise Unsupported(f"the activation {name!r} is not supported; supported: {supported}")
     return ACTIVATIONS[name]
 
 

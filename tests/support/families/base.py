@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from vlserve.checkpoint.registry import FAMILIES
+from vlserve.types import Grid
 
 VOCAB_SIZE = 512  # more rows than any of the tokenizers has tokens
 HIDDEN = 64
@@ -121,6 +122,32 @@ class Tiny:
         tensors.linear(f"{layer}.mlp.gate_proj", inner, HIDDEN, bias=False)
         tensors.linear(f"{layer}.mlp.up_proj", inner, HIDDEN, bias=False)
         tensors.linear(f"{layer}.mlp.down_proj", HIDDEN, inner, bias=False)
+
+
+class StillImages(Tiny):
+    """A family with M-RoPE that takes an image at its own size, and no video."""
+
+    takes = ("image",)
+    mrope = True
+    template_file = "chat_template.jinja"
+
+    def add_image(self, maker, height, width):
+        maker.span(Grid(1, height, width), 1)
+
+    def image_processor(self, folder):
+        import transformers
+
+        return getattr(transformers, f"{self.processor}ImageProcessorPil").from_pretrained(folder)
+
+    def oracle_inputs(self, folder, prompt, length):
+        import torch
+
+        images = [frames_of(prompt.pixels[span.digest])[0] for span in prompt.spans]
+        kinds = torch.zeros(1, length, dtype=torch.long)
+        for span in prompt.spans:
+            kinds[0, span.offset : span.end] = 1
+        seen = self.image_processor(folder)(images, do_resize=False, return_tensors="pt")
+        return {"mm_token_type_ids": kinds, **seen}
 
 
 class Tensors(dict):

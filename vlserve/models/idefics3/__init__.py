@@ -7,7 +7,7 @@ from msgspec import Struct
 from vlserve.checkpoint.files import Config, Size, typed
 from vlserve.checkpoint.registry import Family
 from vlserve.checkpoint.specs import activation, normalisation, require, text_spec
-from vlserve.errors import UsageError
+from vlserve.errors import Unsupported
 from vlserve.models.idefics3.geometry import Idefics3Geometry
 from vlserve.spec import Positive, TextSpec, VisionSpec
 
@@ -25,7 +25,7 @@ class Siglip(Struct):
 
 def _text(config: Config) -> TextSpec:
     if (kind := config["text_config"]["model_type"]) != "llama":
-        raise UsageError(f"its language model is {kind}; supported in Idefics3: llama")
+        raise Unsupported(f"its language model is {kind}; supported in Idefics3: llama")
     return text_spec(config)
 
 

@@ -24,6 +24,7 @@ class _Vision(Struct):
     hidden_act: str
     rope_parameters: Rope
     rms_norm_eps: Positive = 1e-6  # Qwen's code fixes it
+    num_position_embeddings: Size | None = None
 
 
 def vision_spec(vision_config: Config, folder: Path) -> VisionSpec:
@@ -45,6 +46,7 @@ def vision_spec(vision_config: Config, folder: Path) -> VisionSpec:
         image_std=std,
         temporal_patch_size=vision.temporal_patch_size,
         rope_theta=vision.rope_parameters.rope_theta,
+        position_embeddings=vision.num_position_embeddings,
     )
 
 

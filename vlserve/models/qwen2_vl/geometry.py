@@ -18,7 +18,6 @@ from vlserve.types import Grid
 _WIDEST = 200  # the aspect ratio past which an image is padded
 _LOW_DETAIL = 512 * 512
 _BICUBIC = 3
-_START, _END = "<|vision_start|>", "<|vision_end|>"
 
 _FPS = 2.0
 _FEWEST_FRAMES = 4
@@ -27,40 +26,43 @@ _FRAME_TOKENS = (128, 768)
 
 class QwenGeometry:
     fillers: dict[Kind, str] = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
-    placeholders: dict[Kind, str] = {kind: _START + pad + _END for kind, pad in fillers.items()}
+    start, end = "<|vision_start|>", "<|vision_end|>"
+    default_areas = 56 * 56, 28 * 28 * 1280  # of transformers' image processor
 
     def __init__(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
         vision = checkpoint.vision
         assert vision is not None
         self.checkpoint = checkpoint
-        self._unit = vision.patch_size * vision.merge_size  # a token's side, in pixels
+        self.placeholders = {kind: self.start + x + self.end for kind, x in self.fillers.items()}
+        self.unit = vision.patch_size * vision.merge_size  # a token's side, in pixels
         self.group = vision.temporal_patch_size  # frames that share their tokens
         self._resample: int = config.get("resample", _BICUBIC)
         size = config.get("size") or {}
         least = config.get("min_pixels") or size.get("min_pixels") or size.get("shortest_edge")
         most = config.get("max_pixels") or size.get("max_pixels") or size.get("longest_edge")
-        self._areas: tuple[int, int] = least or 56 * 56, most or 28 * 28 * 1280
+        self._areas: tuple[int, int] = least or self.default_areas[0], most or self.default_areas[1]
 
     def image(self, header: Header, options: Options, budget: Budget) -> Layout:
-        size = options.size or Size()
-        least = options.min_pixels or size.shortest_edge or self._areas[0]
-        most = options.max_pixels or size.longest_edge or max(self._areas[1], least)
+        size, sharing = options.size or Size(), self.frames_in_size(1)
+        least = options.min_pixels or (size.shortest_edge or self._areas[0]) / sharing
+        most = options.max_pixels or (size.longest_edge or 0) / sharing
+        most = most or max(self._areas[1] / sharing, least)
         if options.detail == "low":
             most = min(most, _LOW_DETAIL)
         cap = budget.span
         if options.detail == "low":  # rounding may pass `most`, but not this
-            cap = min(cap, _LOW_DETAIL // self._unit**2)
+            cap = min(cap, _LOW_DETAIL // self.unit**2)
         shape = header.width, header.height
-        target = _fit(_padded(shape), self._unit, min(least, most), most, cap)
+        target = _fit(self.enlarged(_padded(shape)), self.unit, min(least, most), most, cap)
         return Layout(
-            text=_START + SLOT + _END,
+            text=self.start + SLOT + self.end,
             spans=1,
-            grid=Grid(1, target[1] // self._unit, target[0] // self._unit),
+            grid=Grid(1, target[1] // self.unit, target[0] // self.unit),
             recipe=self._recipe(shape, target),
         )
 
     def video(self, header: Header, options: Options, budget: Budget) -> Layout:
-        unit, group = self._unit, self.group
+        unit, group = self.unit, self.group
         room = self.video_tokens(budget)
         shape = header.width, header.height
         padded = _padded(shape)
@@ -91,7 +93,7 @@ class QwenGeometry:
         target = _fit(padded, unit, min(least, most), most, cap, floor=True)
 
         layout = Layout(
-            text=_START + SLOT + _END,
+            text=self.start + SLOT + self.end,
             spans=1,
             grid=Grid(groups, target[1] // unit, target[0] // unit),
             recipe=self._recipe(shape, target),
@@ -99,11 +101,15 @@ class QwenGeometry:
         )
         return self.timed(layout, times, rate)
 
+    def enlarged(self, shape: Shape) -> Shape:
+        """Some processors begin by scaling up an image that is thinner than a token."""
+        return shape
+
     def video_tokens(self, budget: Budget) -> int:
         return min(budget.video, budget.span)
 
     def frames_in_size(self, frames: int) -> int:
-        """How many of a video's frames share the areas that `size` gives."""
+        """How many of these frames share the areas that `size` gives."""
         return 1
 
     def timed(self, layout: Layout, times: list[float], rate: float) -> Layout:

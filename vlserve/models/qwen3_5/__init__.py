@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from vlserve.checkpoint.files import Config, Size, typed
-from vlserve.errors import UsageError
+from vlserve.errors import Unsupported, UsageError
 from vlserve.models import qwen3_vl
 from vlserve.spec import RecurrentSpec, TextSpec
 
@@ -23,7 +23,7 @@ class _Recurrent(Struct):
 def _text(config: Config, **fixed: Any) -> TextSpec:
     stated = typed(config["text_config"], _Recurrent, "config.json")
     if "full_attention" not in stated.layer_types:
-        raise UsageError("a decoder with no layer of full attention is not supported")
+        raise Unsupported("a decoder with no layer of full attention is not supported")
     if stated.linear_num_value_heads % stated.linear_num_key_heads:
         raise UsageError("config.json: linear_num_key_heads must divide linear_num_value_heads")
     recurrent = RecurrentSpec(

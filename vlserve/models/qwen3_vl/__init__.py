@@ -21,7 +21,7 @@ def _vision(config: Config, folder: Path) -> VisionSpec:
     taps = tuple(stated.get("deepstack_visual_indexes", ()))
     require(count > 0 and math.isqrt(count) ** 2 == count, "num_position_embeddings")
     require(len(set(taps) & set(range(spec.layers))) == len(taps), "deepstack_visual_indexes")
-    return replace(spec, deepstack_layers=taps, position_embeddings=count)
+    return replace(spec, deepstack_layers=taps)
 
 
 FAMILY = Family(
