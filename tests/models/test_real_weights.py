@@ -138,4 +138,4 @@ async def test_smolvlm2_describes_a_clip():
     inputs = tokenizer(text.replace("<video>", expansion), return_tensors="pt")
     inputs |= processor([frames], do_image_splitting=False, return_tensors="pt")
     assert len(prompt.spans) == 3
-    print(tokenizer.decode(compare(runner, checkpoint, prompt, oracle, inputs, 24)))
+    assert "bicycle" in tokenizer.decode(compare(runner, checkpoint, prompt, oracle, inputs))
