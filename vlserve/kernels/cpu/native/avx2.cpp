@@ -9,6 +9,7 @@
 
 constexpr int LANES = 8;
 constexpr int TILE_ROWS = 6;  // times two vectors of sums: 12 of the 16 registers
+constexpr bool CAN_CROSS = false;  // crossing.h needs eight more
 
 #include "vectors.h"
 
@@ -50,6 +51,7 @@ inline void dot_int16(Words& sum, Words w, Words x) {
     Words pairs;
     asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(w), "x"(x));
 }
+void dot_crossed(Words& sum, Words a, Words b, Words c, Words d);
 
 #include "formats.h"
 

@@ -10,6 +10,7 @@
 
 constexpr int LANES = 16;
 constexpr int TILE_ROWS = 12;  // times two vectors of sums: 24 of the 32 registers
+constexpr bool CAN_CROSS = true;  // see crossing.h
 
 #include "vectors.h"
 
@@ -45,6 +46,13 @@ inline void dot_float32(Words& sum, Words w, Words x) {
 }
 inline void dot_int16(Words& sum, Words w, Words x) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+}
+// (a + b) times (c + d).
+inline void dot_crossed(Words& sum, Words a, Words b, Words c, Words d) {
+    Words left, right;
+    asm("vpaddw %3, %4, %1; vpaddw %5, %6, %2; vpdpwssd %2, %1, %0"
+        : "+v"(sum), "=&v"(left), "=&v"(right)
+        : "v"(a), "v"(b), "v"(c), "v"(d));
 }
 
 #include "formats.h"

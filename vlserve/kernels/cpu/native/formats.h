@@ -12,6 +12,7 @@ struct Arithmetic {
     static constexpr float PEAK = 0, LENGTH = 0, WEIGHT_LENGTH = 0;
     static constexpr int32_t WEIGHT_OFFSET = 0;
     static constexpr bool GROUPED = false;  // see groups.h
+    static constexpr bool CROSSES = false;  // see crossing.h
 };
 
 struct Float32 : Arithmetic<1> {
@@ -20,7 +21,9 @@ struct Float32 : Arithmetic<1> {
 };
 
 struct Int16 : Arithmetic<2> {
-    static constexpr float PEAK = 32000, LENGTH = 32000, WEIGHT_LENGTH = 65000;
+    // An input plus a weight, which has 13 bits at most, fits an int16.
+    static constexpr float PEAK = 28000, LENGTH = 32000, WEIGHT_LENGTH = 65000;
+    static constexpr bool CROSSES = CAN_CROSS;
     static void dot(Words& sum, Words w, Words x) { dot_int16(sum, w, x); }
     static Words encode(const Floats* x) { return to_int16(to_integers(x[0]), to_integers(x[1])); }
 };

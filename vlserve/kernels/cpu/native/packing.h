@@ -12,18 +12,20 @@ inline auto with_weights(int format, F f) {
         case FLOAT32_FROM_BFLOAT16: return f(Weights<Float32, UpperHalves>());
         case BFLOAT16: return f(Bfloat16Weights());
         case INT16: return f(Weights<Int16, TwelveBits, 12>());
-        case CODES_4: return f(Weights<Int16, Codes<4>, 15>());
-        case CODES_8: return f(Weights<Int16, Codes<8>, 15>());
+        case CODES_4: return f(Weights<Int16, Codes<4>, 13>());
+        case CODES_8: return f(Weights<Int16, Codes<8>, 13>());
         default: return f(Int8Weights());
     }
 }
 
-// A panel is its scales, its biases, and then its weights step by step along the inputs.
+// A panel is its scales, its biases, its columns' own terms if it can be crossed, and then its
+// weights step by step along the inputs.
 // A gated panel has a vector of gates and the matching vector of values.
 // Each group of codes is led by two vectors of factors: see Reader.
 struct Packed {
-    static constexpr int HEADER = 4;  // vectors
+    static constexpr int BIASES = 2, TERMS = 4;  // places in the header
 
+    int header;  // vectors
     int words;  // in one row
     int group_words;
     int panels;
@@ -34,8 +36,10 @@ struct Packed {
         : group_words(linear.group / 2), data(reinterpret_cast<Words*>(linear.data)) {
         panels = pieces(linear.outputs, linear.gated ? LANES : PANEL);
         with_weights(linear.format, [&](auto w) {
-            words = round_up(linear.inputs, ROW_MULTIPLE) / decltype(w)::Math::PER_WORD;
-            panel_vectors = HEADER + vectors<typename decltype(w)::Storage>(words);
+            using Math = typename decltype(w)::Math;
+            header = TERMS + 2 * Math::CROSSES;
+            words = round_up(linear.inputs, ROW_MULTIPLE) / Math::PER_WORD;
+            panel_vectors = header + vectors<typename decltype(w)::Storage>(words);
         });
     }
 
@@ -155,6 +159,17 @@ float pack_codes(const Source& source, const Linear& linear, int64_t from, int c
     return step;
 }
 
+template <class Storage>
+void total_column_terms(const Packed& packed, Words* panel) {
+    Reader<Storage> w(panel + packed.header, packed.group_words);
+    Words terms[2] = {};
+    for (int word = 0; word < packed.words; word += 2, w.advance()) {
+        if (word % LINE == 0) w.start_line();
+        UNROLLED for (int c = 0; c < 2; c++) dot_int16(terms[c], w.get(c), w.get(2 + c));
+    }
+    std::copy_n(terms, 2, panel + Packed::TERMS);
+}
+
 // `row` and `lines` are scratch for one row of floats and one panel of words.
 template <class W>
 void pack_panel(const Source& source, const Linear& linear, int index, float* row, int32_t* lines) {
@@ -162,7 +177,7 @@ void pack_panel(const Source& source, const Linear& linear, int index, float* ro
     using Storage = typename W::Storage;
     Packed packed(linear);
     float* header = reinterpret_cast<float*>(packed.panel(index));
-    Words* out = packed.panel(index) + Packed::HEADER;
+    Words* out = packed.panel(index) + packed.header;
     for (int c = 0; c < PANEL; c++) {
         int output = linear.gated ? index * LANES + c % LANES : index * PANEL + c;
         int from = output + (linear.gated && c >= LANES ? linear.outputs : 0);
@@ -184,6 +199,7 @@ void pack_panel(const Source& source, const Linear& linear, int index, float* ro
         }
         Storage::put(out, steps);
     }
+    if constexpr (Math::CROSSES) total_column_terms<Storage>(packed, packed.panel(index));
 }
 
 inline void pack(const Context& context, Scratch& scratch, const Source& source,

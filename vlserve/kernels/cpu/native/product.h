@@ -32,7 +32,7 @@ __attribute__((always_inline)) inline void fetch(const char* p, bool passing) {
 // Adds ROWS rows of `x` times `words` steps of a panel to `total`, or starts it if `fresh`. `x` is
 // [line][TILE_ROWS][LINE]. To keep memory busy during the arithmetic, a STREAMED panel is fetched
 // just ahead; otherwise each step fetches `pace` bytes more from `ahead`.
-template <class Math, class Storage, int ROWS, bool STREAMED>
+template <class Math, class Storage, int ROWS, bool STREAMED, bool CROSSED>
 __attribute__((noinline)) void multiply_tile(const Words* weights, int group_words,
                                              const int32_t* x, const Groups* groups, int words,
                                              Words* total, bool fresh, const char* ahead, int pace,
@@ -57,21 +57,34 @@ __attribute__((noinline)) void multiply_tile(const Words* weights, int group_wor
                     const char* next = reinterpret_cast<const char*>(w.at) + FETCH_AHEAD;
                     fetch<Storage::VECTORS * sizeof(Words)>(next, passing);
                 }
-                UNROLLED for (int step = 0; step < 2; step++, x++) {
+                Words columns[2][2];
+                UNROLLED for (int step = 0; step < 2; step++) {
                     if constexpr (!STREAMED) {
                         __builtin_prefetch(ahead += pace, 0, 2);
                         if (step == 0 || 2 * TILE_ROWS > LINE) __builtin_prefetch(later_rows);
                         later_rows += TILE_ROWS;
                     }
-                    Words columns[] = {w.get(2 * step), w.get(2 * step + 1)};
-                    accumulate<Math>(sums, columns, x, LINE);
+                    UNROLLED for (int c = 0; c < 2; c++) columns[step][c] = w.get(2 * step + c);
+                    if constexpr (!CROSSED) accumulate<Math>(sums, columns[step], x + step, LINE);
                 }
+                if constexpr (CROSSED) accumulate_crossed(sums, columns, x, LINE);
+                x += 2;
             }
             if constexpr (Math::GROUPED) widen_groups<Math>(sums, groups + run, total);
         }
         groups += LINES / GROUP_WORDS;
     }
     if constexpr (!Math::GROUPED) store_tile(sums, total, PANEL);
+}
+
+template <class Math, class Storage, int ROWS>
+inline auto choose_tile(bool streamed, bool crossed) {
+    if constexpr (Math::CROSSES && ROWS >= LEAST_CROSSED_ROWS) {
+        if (crossed && streamed) return multiply_tile<Math, Storage, ROWS, true, true>;
+        if (crossed) return multiply_tile<Math, Whole, ROWS, false, true>;
+    }
+    if (streamed) return multiply_tile<Math, Storage, ROWS, true, false>;
+    return multiply_tile<Math, Whole, ROWS, false, false>;
 }
 
 template <class Storage>
@@ -113,9 +126,10 @@ void finish_tile(const Words* sums, int rows, const RowScale* scales, const Word
     float* out = output.rows + first_row * linear.outputs + column;
     for (int r = 0; r < rows; r++, out += linear.outputs) {
         auto value = [&](int c) {
-            if constexpr (!INTEGER) return Floats(sums[2 * r + c]) + Floats(header[2 + c]);
+            Floats bias = Floats(header[Packed::BIASES + c]);
+            if constexpr (!INTEGER) return Floats(sums[2 * r + c]) + bias;
             Floats sum = __builtin_convertvector(sums[2 * r + c] - scales[r].excess, Floats);
-            return fma(sum * scales[r].scale, Floats(header[c]), Floats(header[2 + c]));
+            return fma(sum * scales[r].scale, Floats(header[c]), bias);
         };
         auto write = [&](int at, Floats y) {
             if (output.combine == ADD) y += load_first(out + at, left - at);
@@ -189,10 +203,10 @@ private:
                         const Output& output, Words* copy) const {
         using Math = typename W::Math;
         using Storage = typename W::Storage;
-        const Words *header = packed.panel(panel), *next = header + Packed::HEADER;
+        const Words *header = packed.panel(panel), *next = header + packed.header;
         bool streamed = rows <= FEW_ROWS;
-        // The hint behind `passing` differs by maker, and is measured only on AMD's processors.
-        bool passing = rows <= TILE_ROWS && __builtin_cpu_is("amd");
+        // Crossing, and the hint behind `passing`, are measured only on AMD's processors.
+        bool amd = __builtin_cpu_is("amd"), passing = amd && rows <= TILE_ROWS;
         int pace = pieces(Storage::VECTORS * sizeof(Words) / 2, pieces(rows, TILE_ROWS));
         Words totals[2 * BLOCK_ROWS];
         for (int done = 0; done < packed.words; done += PIECE_WORDS) {
@@ -208,13 +222,15 @@ private:
                 int64_t at = int64_t(row) * packed.words + done * TILE_ROWS;
                 Words* sums = totals + 2 * (row - first);
                 if (last) claim_lines(linear, output, row, count, panel);
+                bool crossed = Math::CROSSES && amd && count >= LEAST_CROSSED_ROWS;
                 with_count<TILE_ROWS>(count, [&](auto n) {
-                    auto tile = streamed ? multiply_tile<Math, Storage, n, true>
-                                         : multiply_tile<Math, Whole, n, false>;
+                    auto tile = choose_tile<Math, Storage, n>(streamed, crossed);
                     tile(w, packed.group_words, encoded + at, groups + at / GROUP_WORDS, words,
                          sums, done == 0, ahead, pace, passing);
                 });
                 if (!last) continue;
+                for (int r = 0; crossed && r < count; r++)
+                    uncross(sums + 2 * r, r, scales[row + r].crossed, header + Packed::TERMS);
                 finish_tile<Math::PEAK != 0>(sums, count, scales + row, header, linear, output, row,
                                              panel);
             }

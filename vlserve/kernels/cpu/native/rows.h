@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "abi.h"
-#include "formats.h"
+#include "crossing.h"
 
 constexpr float LOG2_E = 1.44269504f;
 constexpr int ROW_MULTIPLE = 64;  // a product's rows are padded with zeros to this
@@ -12,9 +12,10 @@ constexpr int LINE = 16;          // words in a cache line
 
 inline Floats absolute(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
-inline float sum_lanes(Floats x) {
+template <class Vector>
+inline auto sum_lanes(Vector x) {
     UNROLLED for (int bit = LANES / 2; bit; bit /= 2)
-        x += permute(x, lane_numbers() ^ bit);
+        x += Vector(permute(Floats(x), lane_numbers() ^ bit));
     return x[0];
 }
 
@@ -164,6 +165,7 @@ inline float step_size(const float* row, int padded, float peak, float length) {
 struct RowScale {
     float scale;
     int32_t excess;
+    int32_t crossed;  // the row's own term, which only crossed sums hold
 };
 
 // Pads `row` and, if the format asks, mixes it. Returns its new size.
@@ -180,7 +182,7 @@ template <class Math>
 inline RowScale encode_row(const float* row, int padded, float step, int32_t* out,
                            int line_stride) {
     float inverse = 1 / step;
-    Words excess = {};
+    Words excess = {}, crossed = {};
     for (int word = 0; word < padded / Math::PER_WORD; word += LANES) {
         Floats x[Math::PER_WORD];
         UNROLLED for (int i = 0; i < Math::PER_WORD; i++) {
@@ -190,8 +192,7 @@ inline RowScale encode_row(const float* row, int padded, float step, int32_t* ou
         store(out + word / LINE * line_stride + word % LINE, words);
         if constexpr (Math::WEIGHT_OFFSET != 0)
             Math::dot(excess, splat_word(Math::WEIGHT_OFFSET), words);
+        if constexpr (Math::CROSSES) add_row_terms(crossed, words);
     }
-    int32_t total = 0;
-    for (int i = 0; i < LANES; i++) total += excess[i];
-    return {step, total};
+    return {step, sum_lanes(excess), sum_lanes(crossed)};
 }
