@@ -23,13 +23,13 @@ from vlserve.kernels.samples import Inputs, Shapes
 LAYERS, VOCABULARY, PATCHES, HEAD = 30, 49280, 1024, 64
 # The instructions behind products and behind attention.
 ARITHMETIC = {
-    "avx512:auto": ("int16", "bfloat16"),
-    "avx512:int8": ("int8", "bfloat16"),
-    "avx512:bfloat16": ("bfloat16", "bfloat16"),
+    "avx512:auto": ("int16", "int16"),
+    "avx512:int8": ("int8", "int16"),
+    "avx512:bfloat16": ("bfloat16", "int16"),
     "avx512:float32": ("float32", "float32"),
-    "avx2:auto": ("int16", "float32"),
-    "avx2:int8": ("int8", "float32"),
-    "avx2:bfloat16": ("float32", "float32"),
+    "avx2:auto": ("int16", "int16"),
+    "avx2:int8": ("int8", "int16"),
+    "avx2:bfloat16": ("float32", "int16"),
     "avx2:float32": ("float32", "float32"),
 }
 # Sequences, tokens that each has cached, and new tokens in each.

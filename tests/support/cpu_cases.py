@@ -14,7 +14,7 @@ ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "quick_gelu"]
 HEAD_DIMS = [64, 72, 80, 128, 2, 10, 16, 24, 256]
 # The error of a whole result, relative to its length: about twice what rounding explains.
 PRODUCT_ERROR = {"float32": 5e-6, "int16": 1.5e-3, "bfloat16": 6e-3, "int8": 3e-2}
-ATTENTION_ERROR = {"float32": 5e-6, "int16": 8e-3, "bfloat16": 8e-3, "int8": 8e-3}
+ATTENTION_ERROR = {"float32": 5e-6, "int16": 3e-3, "bfloat16": 3e-3, "int8": 3e-3}
 
 
 def assert_close(kernels, actual, expected, *limits):
@@ -76,6 +76,5 @@ def vision_heads(source):
 
 def spoiled_cache(kernels, shapes, blocks):
     cache = kernels.allocate_cache(blocks, shapes.block_size, shapes.kv_heads, shapes.head_dim)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
+    torch.empty(0).set_(cache.keys.untyped_storage()).fill_(torch.nan)  # whole shelves
     return cache

@@ -50,9 +50,10 @@ def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> 
     return tensor.data_ptr()
 
 
-def padded(head_dim: int) -> int:
-    """A head's size in the cache."""
-    return head_dim + -head_dim % 16
+def head_words(head_dim: int, narrow: bool) -> int:
+    """The 32-bit words that the cache has for one key or value: its numbers, and any scale."""
+    padded = head_dim + -head_dim % 16
+    return padded // 2 + 1 if narrow else padded
 
 
 def norm(source: Norm | None, width: int) -> c.Norm:
@@ -125,7 +126,7 @@ def layer(source: FusedLayer) -> c.Layer:
 
 
 def decoder(
-    layers: Sequence[FusedLayer], kept: Sequence[LayerCache | LayerState], cache_dtype: torch.dtype
+    layers: Sequence[FusedLayer], kept: Sequence[LayerCache | LayerState], narrow: bool
 ) -> tuple[Array[c.Layer], Array[c.Kept]]:
     """The library plans each kind of work once, for the first layer that has it."""
     native, memory = (c.Layer * len(layers))(*map(layer, layers)), (c.Kept * len(layers))()
@@ -133,7 +134,7 @@ def decoder(
     for i, (source, own) in enumerate(zip(layers, kept, strict=True)):
         shapes["width"].add(source.qkv.inputs)
         if isinstance(source.heads, Heads) and isinstance(own, LayerCache):
-            memory[i].cache = cache(own, native[i].heads, cache_dtype)
+            memory[i].cache = cache(own, native[i].heads, narrow)
             shapes["attention"].add((source.heads.queries, source.heads.dim, own.keys.shape))
         elif isinstance(source.heads, DeltaRule) and isinstance(own, LayerState):
             memory[i].state = state(own, source.heads.spec)
@@ -161,11 +162,11 @@ def state(source: LayerState, spec: RecurrentSpec) -> c.State:
     )
 
 
-def cache(source: LayerCache, of: c.Heads, dtype: torch.dtype) -> c.Cache:
+def cache(source: LayerCache, of: c.Heads, narrow: bool) -> c.Cache:
     blocks = len(source.keys)
-    shape = (blocks, of.kv, source.block_size * padded(of.dim))
-    keys, values = (address(x, *shape, dtype=dtype) for x in (source.keys, source.values))
-    return c.Cache(keys, values, blocks, source.block_size, dtype != torch.float32)
+    shape = (blocks, of.kv, source.block_size * head_words(of.dim, narrow))
+    keys, values = (address(x, *shape) for x in (source.keys, source.values))
+    return c.Cache(keys, values, blocks, source.block_size, narrow)
 
 
 def batch(source: Batch, tokens: int, head_dim: int | None) -> c.Batch:

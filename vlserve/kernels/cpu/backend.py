@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vlserve.kernels.cpu import arguments, memory
 from vlserve.kernels.cpu import library as c
-from vlserve.kernels.cpu.arguments import Packed, address, padded, require
+from vlserve.kernels.cpu.arguments import Packed, address, head_words, require
 from vlserve.kernels.interface import (
     Batch,
     DeltaRule,
@@ -46,7 +46,6 @@ WEIGHT_BYTES = {
     c.Format.INT16: 1.5,
     c.Format.INT8: 1,
 }
-NARROW_CACHES = {"avx512": torch.bfloat16, "avx2": torch.float16}
 # Below this many multiply-adds, waking a second thread costs more than it saves.
 SMALL_WORK = 200_000
 TICK_SECONDS = 0.1
@@ -62,7 +61,6 @@ class CpuKernels(Kernels):
         self._format, self._format_name = FORMATS[precision]
         self._narrow = self._format != c.Format.FLOAT32
         self.keeps_codes = precision != "float32"
-        self._cache_dtype = NARROW_CACHES[instruction_set] if self._narrow else torch.float32
         self._arena = memory.Arena()
         self._native_tick = c.Tick(self._tick)
         self._tick_error: BaseException | None = None
@@ -155,15 +153,16 @@ class CpuKernels(Kernels):
         return out
 
     def cache_bytes(self, kv_heads: int, head_dim: int) -> int:
-        return 2 * kv_heads * padded(head_dim) * self._cache_dtype.itemsize
+        return 2 * kv_heads * 4 * head_words(head_dim, self._narrow)
 
     def allocate_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_dim: int
     ) -> LayerCache:
         require(block_size % 16 == 0, "the block size is not a multiple of 16")
-        both = memory.allocate(blocks * block_size * self.cache_bytes(kv_heads, head_dim))
-        shape = (2, blocks, kv_heads, block_size * padded(head_dim))
-        keys, values = both.view(self._cache_dtype).view(shape)
+        # The library has a layout of its own, which fills whole shelves.
+        room = blocks + -blocks % c.SHELF
+        both = memory.allocate(room * block_size * self.cache_bytes(kv_heads, head_dim))
+        keys, values = both.view(torch.float32).view(2, room, kv_heads, -1)[:, :blocks]
         return LayerCache(keys, values, block_size)
 
     def rotate_and_cache(
@@ -176,7 +175,7 @@ class CpuKernels(Kernels):
             qkv.numel(),
             address(qkv, len(qkv), heads.qkv_width),
             native,
-            arguments.cache(cache, native, self._cache_dtype),
+            arguments.cache(cache, native, self._narrow),
             arguments.batch(batch, len(qkv), heads.dim),
             q.data_ptr(),
         )
@@ -191,7 +190,7 @@ class CpuKernels(Kernels):
             2 * q.numel() * batch.max_length,
             address(q, *q.shape),
             heads,
-            arguments.cache(cache, heads, self._cache_dtype),
+            arguments.cache(cache, heads, self._narrow),
             arguments.batch(batch, tokens, head_dim),
             out.data_ptr(),
         )
@@ -280,7 +279,7 @@ class CpuKernels(Kernels):
         self, layers: Sequence[FusedLayer], kept: Sequence[LayerCache | LayerState]
     ) -> FusedDecoder:
         layers, kept = tuple(layers), tuple(kept)
-        native = arguments.decoder(layers, kept, self._cache_dtype)
+        native = arguments.decoder(layers, kept, self._narrow)
         head_dim = next((x.heads.dim for x in layers if isinstance(x.heads, Heads)), None)
 
         def decode(hidden: Tensor, batch: Batch, start: int, stop: int) -> Tensor:

@@ -12,12 +12,13 @@ import torch  # noqa: F401
 
 log = logging.getLogger(__name__)
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 INSTRUCTION_SETS = ("avx512", "avx2")
 FOLDER = Path(__file__).parent / "native"
 LARGEST_HEAD = 256
 LEAST_GROUP, MOST_GROUP = 32, 128  # of codes that share a scale
 MOST_TAPS = 8
+SHELF = 16  # a cache's memory comes in this many blocks
 STATE_MULTIPLE = 32
 # Rounding lengthens a row. Past this many inputs, an integer sum could leave its 32 bits.
 MOST_INPUTS = 2**18

@@ -2,7 +2,7 @@
 #pragma once
 #include <cstdint>
 
-constexpr int ABI_VERSION = 4;
+constexpr int ABI_VERSION = 5;
 
 enum Status { OK, NO_MEMORY, BAD_BATCH };
 enum Format { FLOAT32, FLOAT32_FROM_BFLOAT16, BFLOAT16, INT16, INT8, CODES_4, CODES_8 };
@@ -68,7 +68,7 @@ struct Cache {
     void* keys;
     void* values;
     int32_t blocks, block_size;
-    int32_t narrow;  // 16 bits an element
+    int32_t narrow;  // int16, not float32
 };
 
 struct State {

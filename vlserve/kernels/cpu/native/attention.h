@@ -5,20 +5,14 @@
 
 #include "span.h"
 
-// The attention of tokens [first, first + count), planned once and run for each layer.
+// A batch's attention, planned once and run for each layer.
 class Attention {
 public:
-    Attention(const Batch& batch, const Heads& heads, bool causal, int first, int count,
-              int threads)
-        : batch(batch),
-          causal(causal),
-          first(first),
-          count(count),
-          group(heads.queries / heads.kv) {
+    Attention(const Batch& batch, const Heads& heads, bool causal, int threads)
+        : batch(batch), causal(causal), group(heads.queries / heads.kv) {
         for (int seq = 0; seq < batch.seqs; seq++) {
-            int start = std::max(first, batch.query_starts[seq]) * group;
-            int stop = std::min(first + count, batch.query_starts[seq + 1]) * group;
-            for (int head = 0; start < stop && head < heads.kv; head++) {
+            int start = batch.query_starts[seq] * group, stop = batch.query_starts[seq + 1] * group;
+            for (int head = 0; head < heads.kv; head++) {
                 for (int row = start; row < stop; row += TASK_ROWS) {
                     tasks.push_back({seq, head, row, std::min(TASK_ROWS, stop - row)});
                 }
@@ -32,17 +26,17 @@ public:
         return partial_count * Partial::size(round_up(heads.dim, 16));
     }
 
-    // `queries` is for all of the batch's tokens, and `out` starts at token `first`.
+    // `out` may be `queries`.
     void run(Worker& worker, const float* queries, const Heads& heads, const Cache& cache,
              float* scratch, float* out) const {
         // Tokens that belong to no sequence are padding.
-        int used = std::clamp(batch.query_starts[batch.seqs] - first, 0, count);
+        int used = batch.query_starts[batch.seqs];
         int64_t width = heads.queries * heads.dim;
-        worker.phase(count - used,
+        worker.phase(batch.tokens - used,
                      [&](int i) { std::fill_n(out + (used + i) * width, width, 0.f); });
         worker.phase(tasks.size(), [&](int i) {
-            with_cache(cache, [&](auto c) {
-                attend(tasks[i], queries, heads, Pages<decltype(c)>(cache, heads), scratch, out);
+            with_cache(cache, [&](auto math) {
+                attend(tasks[i], queries, heads, Pages<decltype(math)>(cache, heads), scratch, out);
             });
         });
         worker.phase(merges.size(), [&](int i) { merge(merges[i], heads, scratch, out); });
@@ -79,29 +73,32 @@ private:
         return batch.lengths[task.seq] - (causal ? later : 0);
     }
 
-    int64_t place(const Task& task, int r, const Heads& heads, int first_token) const {
+    int64_t place(const Task& task, int r, const Heads& heads) const {
         int row = task.first_row + r;
-        int64_t token = row / group - first_token;
+        int64_t token = row / group;
         return (token * heads.queries + task.head * group + row % group) * heads.dim;
     }
 
-    template <class C>
-    void attend(const Task& task, const float* queries, const Heads& heads, const Pages<C>& pages,
-                float* scratch, float* out) const {
+    template <class Math>
+    void attend(const Task& task, const float* queries, const Heads& heads,
+                const Pages<Math>& pages, float* scratch, float* out) const {
         constexpr int LARGEST = LARGEST_HEAD + 2 * LANES;
         alignas(64) int32_t encoded[TASK_ROWS * STRIDE];
         alignas(64) float totals[TASK_ROWS * LARGEST], partials[TILE_ROWS * LARGEST];
         int size = Partial::size(pages.dim), sees[TASK_ROWS];
+        RowScale scales[TASK_ROWS];
+        // First all the copies, whose cache misses then overlap.
+        for (int r = 0; r < task.rows; r++)
+            copy_row(queries + place(task, r, heads), heads.dim, totals + r * LARGEST);
         for (int r = 0; r < task.rows; r++) {
-            encode_query<typename C::Math>(queries + place(task, r, heads, 0), heads.dim,
-                                           encoded + r * STRIDE);
+            scales[r] = encode_head<Math>(totals + r * LARGEST, heads.dim, encoded + r * STRIDE);
             sees[r] = visible(task, r);
         }
         const int32_t* table = batch.tables + int64_t(task.seq) * batch.table_width;
         bool split = task.span >= 0;
         int length = sees[task.rows - 1], stop = split ? task.span * SPAN + 1 : length;
         for (int start = split ? task.span * SPAN : 0; start < stop; start += SPAN) {
-            Span<C> span(pages, table, task.head, heads.dim, start, length);
+            Span<Math> span(pages, table, task.head, heads.dim, start, length);
             for (int row = 0; row < task.rows; row += TILE_ROWS) {
                 int rows = std::min(TILE_ROWS, task.rows - row), in_span[TILE_ROWS];
                 for (int r = 0; r < rows; r++) in_span[r] = std::min(SPAN, sees[row + r] - start);
@@ -110,7 +107,7 @@ private:
                 float* results = split   ? scratch + (task.partial + row) * size
                                  : start ? partials
                                          : totals + row * size;
-                span.attend(encoded + row * STRIDE, rows, in_span, row == 0, results);
+                span.attend({encoded + row * STRIDE, scales + row, in_span, rows}, results);
                 for (int r = 0; r < rows && start && !split; r++) {
                     if (in_span[r] > 0)
                         Partial::merge(totals + (row + r) * size, partials + r * size, pages.dim);
@@ -137,25 +134,14 @@ private:
     }
 
     void finish(const Task& task, int r, const Heads& heads, const float* total, float* out) const {
-        out += place(task, r, heads, first);
+        out += place(task, r, heads);
         if (visible(task, r) > 0) Partial::finish(total, round_up(heads.dim, 16), out, heads.dim);
         else std::fill_n(out, heads.dim, 0.f);
     }
 
-    template <class Math>
-    static void encode_query(const float* query, int dim, int32_t* out) {
-        for (int i = 0; i < dim; i += Math::PER_WORD * LANES) {
-            Floats x[Math::PER_WORD];
-            for (int j = 0, at = i; j < Math::PER_WORD; j++, at += LANES) {
-                x[j] = load_first(query + at, std::max(dim - at, 0));
-            }
-            store(out + i / Math::PER_WORD, Math::encode(x));
-        }
-    }
-
     const Batch& batch;
     bool causal;
-    int first, count, group;
+    int group;
     std::vector<Task> tasks, merges;
     int64_t partial_count = 0;
 };
@@ -181,9 +167,11 @@ struct VisionBatch {
                 tables[int64_t(s) * batch.table_width + i] = pages++;
         }
         batch.lengths = lengths.data(), batch.tables = tables.data(), batch.slots = slots.data();
-        int64_t bytes =
-            int64_t(pages) * PAGE * heads.kv * round_up(heads.dim, 16) * (narrow ? 2 : 4);
-        cache = {scratch.take<char>(bytes), scratch.take<char>(bytes), pages, PAGE, narrow};
+        cache = {nullptr, nullptr, pages, PAGE, narrow};
+        with_cache(cache, [&](auto math) {
+            int64_t words = Pages<decltype(math)>(cache, heads).offset(round_up(pages, SHELF), 0, 0);
+            cache.keys = scratch.take<int32_t>(words), cache.values = scratch.take<int32_t>(words);
+        });
     }
 
 private:

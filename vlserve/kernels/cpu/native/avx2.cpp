@@ -23,8 +23,11 @@ inline Floats nearest(Floats x) { return _mm256_round_ps(x, _MM_FROUND_NO_EXC); 
 inline Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 inline Floats permute(Floats x, Words from) { return _mm256_permutevar8x32_ps(x, __m256i(from)); }
 inline Words to_integers(Floats x) { return Words(_mm256_cvtps_epi32(x)); }
+// n less its floor, and x times two to that floor. Together they give 0 for n = -inf.
+inline Floats floor_of_exponent(Floats n) { return _mm256_floor_ps(max(splat(-127), n)); }
+inline Floats fraction(Floats n) { return max(splat(-127), n) - floor_of_exponent(n); }
 inline Floats times_power_of_two(Floats x, Floats n) {
-    return x * Floats((to_integers(n) + 127) << 23);
+    return x * Floats((to_integers(floor_of_exponent(n)) + 127) << 23);
 }
 
 inline Floats load_first(const float* p, int n) {
@@ -32,6 +35,11 @@ inline Floats load_first(const float* p, int n) {
 }
 inline void store_first(float* p, Floats x, int n) {
     n >= LANES ? store(p, x) : _mm256_maskstore_ps(p, __m256i(lane_numbers() < n), x);
+}
+
+// The low half of each word, to the low or the high half of each word at `p`.
+inline void store_halves(int32_t* p, int high, Words x) {
+    UNROLLED for (int i = 0; i < LANES; i++) reinterpret_cast<int16_t*>(p + i)[high] = Shorts(x)[2 * i];
 }
 
 inline Words to_int16(Words a, Words b) {
@@ -78,13 +86,5 @@ struct Int8 : Arithmetic<4> {
 
 using Bfloat16Weights = Weights<Float32, UpperHalves>;
 using Int8Weights = Weights<Int8, Whole, 8>;
-
-struct NarrowCache {
-    using Math = Float32;
-    using Element = uint16_t;  // float16
-    static Words read(const Element* p) { return Words(_mm256_cvtph_ps(load<__m128i>(p))); }
-    static void convert(Element* p, Floats x) { store(p, _mm256_cvtps_ph(x, _MM_FROUND_NO_EXC)); }
-    static void write(Element* words, int, Floats x) { convert(words, x); }
-};
 
 #include "exports.h"

@@ -21,14 +21,24 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline Floats nearest(Floats x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC); }
+// n less its floor, and x times two to that floor. Together they give 0 for n = -inf.
+inline Floats fraction(Floats n) { return _mm512_reduce_ps(n, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC); }
 inline Floats times_power_of_two(Floats x, Floats n) { return _mm512_scalef_ps(x, n); }
 inline Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 inline Floats permute(Floats x, Words from) { return _mm512_permutexvar_ps(__m512i(from), x); }
 inline Words to_integers(Floats x) { return Words(_mm512_cvtps_epi32(x)); }
 
-inline __mmask16 first_lanes(int n) { return n >= LANES ? 0xffff : (1 << n) - 1; }
-inline Floats load_first(const float* p, int n) { return _mm512_maskz_loadu_ps(first_lanes(n), p); }
-inline void store_first(float* p, Floats x, int n) { _mm512_mask_storeu_ps(p, first_lanes(n), x); }
+inline Floats load_first(const float* p, int n) {
+    return n >= LANES ? load(p) : _mm512_maskz_loadu_ps((1 << n) - 1, p);
+}
+inline void store_first(float* p, Floats x, int n) {
+    n >= LANES ? store(p, x) : _mm512_mask_storeu_ps(p, (1 << n) - 1, x);
+}
+
+// The low half of each word, to the low or the high half of each word at `p`.
+inline void store_halves(int32_t* p, int high, Words x) {
+    _mm512_mask_storeu_epi16(p, 0x55555555u << high, __m512i(x << 16 * high));
+}
 
 inline Words to_int16(Words a, Words b) {
     __m512i packed = _mm512_packs_epi32(__m512i(a), __m512i(b));
@@ -83,17 +93,5 @@ struct Int8 : Arithmetic<4> {
 
 using Bfloat16Weights = Weights<Bfloat16, Whole>;
 using Int8Weights = Weights<Int8, Whole, 8>;
-
-struct NarrowCache {
-    using Math = Bfloat16;
-    using Element = uint16_t;
-    static Words read(const Element* p) { return load<Words>(p); }
-    static void convert(Element* p, Floats x) { store(p, _mm512_cvtneps_pbh(x)); }
-    static void write(Element* words, int place, Floats x) {
-        __m512i spread = _mm512_cvtepu16_epi32(__m256i(_mm512_cvtneps_pbh(x)));
-        _mm512_mask_storeu_epi16(words, 0x55555555u << place,
-                                 spread | _mm512_slli_epi32(spread, 16));
-    }
-};
 
 #include "exports.h"

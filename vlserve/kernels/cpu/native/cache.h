@@ -6,44 +6,73 @@
 constexpr int PAGE = 16;  // tokens
 constexpr int LARGEST_HEAD = 256;
 
+// Blocks that lie together for each head, so that a sequence's pages mostly make long runs.
+constexpr int SHELF = 16;
+
+// In int16, each query, key and value has a step of its own. A query and a key are as long as keeps
+// their dot product within 32 bits, and their sum within 16.
+constexpr float HEAD_PEAK = 16000, HEAD_LENGTH = 46000, VALUE_PEAK = 1023;
+
 template <class F>
 inline void with_cache(const Cache& cache, F f) {
-    cache.narrow ? f(NarrowCache()) : f(WideCache());
+    cache.narrow ? f(Int16()) : f(Float32());
 }
 
-// A block is [kv head][page]. With G elements to a word, a page of keys is [dim / G][PAGE][G] and
-// a page of values is [PAGE / G][dim][G]: both are panels for the register tile as they lie.
-template <class C>
-struct Pages {
-    using Element = typename C::Element;
-    static constexpr int G = C::Math::PER_WORD;
+// `head` has room for LARGEST_HEAD numbers, and so has `words`.
+template <class Math>
+inline RowScale encode_head(float* head, int n, int32_t* words) {
+    int padded = pad_row(head, n);
+    float step = Math::PEAK ? step_size(head, padded, HEAD_PEAK, HEAD_LENGTH) : 1;
+    return encode_row<Math>(head, padded, step, words, LINE);
+}
 
-    Element *keys, *values;
+// With G numbers to a word, a page of keys is [dim / G][PAGE] words and a page of values is
+// [PAGE / G][dim]: both are panels for the register tile as they lie. In integers, a page ends with
+// a float for each token: a key's step, or the base-2 logarithm of one over a value's.
+template <class Math>
+struct Pages {
+    static constexpr int G = Math::PER_WORD;
+    static constexpr bool INTEGER = Math::PEAK != 0;
+
+    int32_t *keys, *values;
     int kv_heads, per_block, dim;  // dim is padded
 
     Pages(const Cache& cache, const Heads& heads)
-        : keys(static_cast<Element*>(cache.keys)),
-          values(static_cast<Element*>(cache.values)),
+        : keys(static_cast<int32_t*>(cache.keys)),
+          values(static_cast<int32_t*>(cache.values)),
           kv_heads(heads.kv),
           per_block(cache.block_size / PAGE),
           dim(round_up(heads.dim, 16)) {}
 
+    int scales_at() const { return PAGE * dim / G; }
+    int size() const { return scales_at() + INTEGER * PAGE; }
+
     int64_t offset(int64_t block, int head, int page) const {
-        return ((block * kv_heads + head) * per_block + page) * PAGE * dim;
+        int64_t place = (block / SHELF * kv_heads + head) * SHELF + block % SHELF;
+        return (place * per_block + page) * size();
     }
 
-    // `key` and `value` have `n` elements.
-    void write(int slot, int head, const float* key, const float* value, int n) const {
+    // `key` and `value` have `n` numbers, and room to be padded.
+    void write(int slot, int head, float* key, float* value, int n) const {
         int page = slot / PAGE, token = slot % PAGE;
         int64_t at = offset(page / per_block, head, page % per_block);
-        for (int i = 0; i < dim; i += LANES) {
-            int left = std::max(n - i, 0);
-            Element k[LANES], *to = keys + at + i * PAGE + token * G;
-            C::convert(k, load_first(key + i, left));
-            UNROLLED for (int j = 0; j < LANES; j += G)
-                std::memcpy(to + j * PAGE, k + j, G * sizeof *k);
-            C::write(values + at + (token / G * dim + i) * G, token % G,
-                     load_first(value + i, left));
+        alignas(64) int32_t words[LARGEST_HEAD];
+        float step = encode_head<Math>(key, n, words).scale;
+        for (int i = 0; i < dim / G; i += 8) {
+            UNROLLED for (int j = i; j < i + 8; j++) keys[at + j * PAGE + token] = words[j];
+        }
+        int padded = pad_row(value, n);
+        int32_t* row = values + at + token / G * dim;
+        if constexpr (INTEGER) {
+            float log = -std::log2(step_size(value, padded, VALUE_PEAK, INFINITY));
+            store(keys + at + scales_at() + token, step);
+            store(values + at + scales_at() + token, log);
+            Floats factor = power_of_two(splat(log));
+            // Another thread may be writing the other halves.
+            for (int i = 0; i < dim; i += LANES)
+                store_halves(row + i, token % G, to_integers(load(value + i) * factor));
+        } else {
+            std::memcpy(row, value, dim * sizeof *value);
         }
     }
 };
@@ -70,7 +99,7 @@ inline void rotate_and_cache(Worker& worker, const float* qkv, int first, int co
     int dim = heads.dim, group = heads.queries / heads.kv;
     worker.phase(pieces(count, PAGE) * heads.kv, [&](int task) {
         int head = task % heads.kv, start = task / heads.kv * PAGE;
-        alignas(64) float key[LARGEST_HEAD];
+        alignas(64) float key[LARGEST_HEAD], value[LARGEST_HEAD];
         for (int64_t row = start; row < std::min(start + PAGE, count); row++) {
             int64_t token = first + row;
             const float* q = qkv + row * (heads.queries + 2 * heads.kv) * dim;
@@ -81,9 +110,9 @@ inline void rotate_and_cache(Worker& worker, const float* qkv, int first, int co
             if (batch.slots[token] < 0) continue;
             const float* k = q + (heads.queries + head) * dim;
             normalize_and_rotate(k, dim, heads.k_norm, batch, token, key);
-            with_cache(cache, [&](auto c) {
-                Pages<decltype(c)>(cache, heads)
-                    .write(batch.slots[token], head, key, k + heads.kv * dim, dim);
+            copy_row(k + heads.kv * dim, dim, value);
+            with_cache(cache, [&](auto math) {
+                Pages<decltype(math)>(cache, heads).write(batch.slots[token], head, key, value, dim);
             });
         }
     });

@@ -68,7 +68,7 @@ EXPORT int vl_paged_attention(const Context& context, const float* queries, cons
                               const Cache& cache, const Batch& batch, float* out) {
     if (!is_valid(batch, cache)) return BAD_BATCH;
     return guarded([&](Scratch& scratch) {
-        Attention attention(batch, heads, true, 0, batch.tokens, context.threads);
+        Attention attention(batch, heads, true, context.threads);
         float* partials = scratch.take<float>(attention.scratch_size(heads));
         run_team(context, [&](Worker& worker) {
             attention.run(worker, queries, heads, cache, partials, out);
@@ -81,7 +81,7 @@ EXPORT int vl_vision_attention(const Context& context, const float* qkv, const H
     if (runs.tokens == 0) return OK;
     return guarded([&](Scratch& scratch) {
         VisionBatch vision(scratch, runs, heads, narrow);
-        Attention attention(vision.batch, heads, false, 0, runs.tokens, context.threads);
+        Attention attention(vision.batch, heads, false, context.threads);
         float* queries = scratch.take<float>(int64_t(runs.tokens) * heads.queries * heads.dim);
         float* partials = scratch.take<float>(attention.scratch_size(heads));
         run_team(context, [&](Worker& worker) {

@@ -86,16 +86,6 @@ struct Weights {
     static constexpr bool MIXED = BITS == 8;
 };
 
-// A cache's format. `convert` stores LANES elements side by side; `write` stores them at one place
-// within each of LANES words, and leaves the other places alone.
-struct WideCache {
-    using Math = Float32;
-    using Element = float;
-    static Words read(const Element* p) { return load<Words>(p); }
-    static void convert(Element* p, Floats x) { store(p, x); }
-    static void write(Element* words, int, Floats x) { store(words, x); }
-};
-
 // One step of a register tile: ROWS broadcast words, `stride` apart, times COLUMNS vectors.
 template <class Math, int ROWS, int COLUMNS>
 __attribute__((always_inline)) inline void accumulate(Words (&sums)[ROWS][COLUMNS],

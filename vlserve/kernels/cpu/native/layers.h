@@ -39,13 +39,9 @@ public:
                     partial_size =
                         std::max(partial_size, Recurrence::scratch_size(layer->rule, rows));
                 });
-            } else if (!recurs(*layer) && attentions.empty()) {
-                each_run([&](int first, int rows) {
-                    attentions.emplace_back(batch, layer->heads, causal, first, rows,
-                                            context.threads);
-                    partial_size =
-                        std::max(partial_size, attentions.back().scratch_size(layer->heads));
-                });
+            } else if (!recurs(*layer) && !attention) {
+                attention.emplace(batch, layer->heads, causal, context.threads);
+                partial_size = std::max(partial_size, attention->scratch_size(layer->heads));
             }
             int64_t held_rows = recurs(*layer) ? length : batch.tokens;
             held_size = std::max(held_size, held_rows * layer->out.inputs);
@@ -60,11 +56,11 @@ public:
     void run(Worker& worker, float* hidden, const Kept* kept) const {
         for (int index = 0; index < count; index++) {
             const Layer& layer = layers[index];
-            if (!recurs(layer)) project(worker, hidden, layer, kept[index].cache);
+            if (!recurs(layer)) attend(worker, hidden, layer, kept[index].cache);
             each_run([&](int first, int rows) {
                 float* stream = hidden + first * width;
                 if (recurs(layer)) recur(worker, stream, first, rows, layer, kept[index].state);
-                else attend(worker, stream, first, rows, layer, kept[index].cache);
+                else add_attended(worker, stream, first, rows, layer);
                 if (routes(layer)) return;
                 multiplier->run(worker, stream, rows, layer.mlp_norm, layer.up,
                                 {between, layer.activation});
@@ -86,23 +82,23 @@ private:
     }
 
     // A tower's token sees later ones, so every key is stored before any query runs.
-    void project(Worker& worker, const float* hidden, const Layer& layer,
-                 const Cache& cache) const {
+    void attend(Worker& worker, const float* hidden, const Layer& layer, const Cache& cache) const {
         each_run([&](int first, int rows) {
             multiplier->run(worker, hidden + first * width, rows, layer.mixer_norm, layer.qkv,
                             {between});
             rotate_and_cache(worker, between, first, rows, layer.heads, cache, batch, held);
         });
+        attention->run(worker, held, layer.heads, cache, partials, held);
     }
 
-    void attend(Worker& worker, float* stream, int first, int rows, const Layer& layer,
-                const Cache& cache) const {
-        attentions[first / length].run(worker, held, layer.heads, cache, partials, between);
+    void add_attended(Worker& worker, float* stream, int64_t first, int rows,
+                      const Layer& layer) const {
+        float* attended = held + first * layer.out.inputs;
         if (layer.gate.data) {
             multiplier->run(worker, stream, rows, layer.mixer_norm, layer.gate,
-                            {between, SIGMOID, MULTIPLY});
+                            {attended, SIGMOID, MULTIPLY});
         }
-        add(worker, between, rows, layer.out, layer.out_norm, stream);
+        add(worker, attended, rows, layer.out, layer.out_norm, stream);
     }
 
     void recur(Worker& worker, float* stream, int first, int rows, const Layer& layer,
@@ -129,12 +125,12 @@ private:
     const Batch& batch;
     int length;
     int64_t width;
-    std::vector<Attention> attentions;  // one for each run of rows
-    std::vector<Recurrence> recurrences;
+    std::optional<Attention> attention;
+    std::vector<Recurrence> recurrences;  // one for each run of rows
     std::optional<Multiplier> multiplier;
     std::optional<Experts> experts;
     float *between, *partials, *unnormed;
-    float* held;  // the queries of all tokens, or a run's results of the recurrence
+    float* held;  // all tokens' queries and then their results, or a run's from the recurrence
 };
 
 inline void run_layers(const Context& context, Scratch& scratch, float* hidden, const Layer* layers,

@@ -6,7 +6,8 @@
 constexpr int BLOCK_ROWS = 192;    // rows that meet a panel while it is in cache
 constexpr int FEW_ROWS = 12;       // up to here, each tile streams and unpacks a panel for itself
 constexpr int PIECE_WORDS = 512;   // steps of a panel that stay in cache for those rows
-constexpr int FETCH_AHEAD = 4096;  // bytes
+// A stream is fetched into the second cache, which can wait for more lines, and then the first.
+constexpr int FAR_AHEAD = 8192 / sizeof(Words), NEAR_AHEAD = 1024 / sizeof(Words);
 // Words from one line of an encoded row to its next: the rows of a tile are interleaved.
 constexpr int LINES = TILE_ROWS * LINE;
 
@@ -16,27 +17,13 @@ inline int run_length(int rows, int threads) {
     return round_up(pieces(rows, pieces(rows, most)), TILE_ROWS);
 }
 
-// What is only `passing` stays out of the last cache, which then keeps the interpreter's working
-// set from one decode step to the next.
-template <int BYTES>
-__attribute__((always_inline)) inline void fetch(const char* p, bool passing) {
-    if (passing) {
-        UNROLLED for (int at = 0; at < BYTES; at += 64)
-            __builtin_prefetch(p + at, 0, 0);
-    } else {
-        UNROLLED for (int at = 0; at < BYTES; at += 64)
-            __builtin_prefetch(p + at);
-    }
-}
-
 // Adds ROWS rows of `x` times `words` steps of a panel to `total`, or starts it if `fresh`. `x` is
 // [line][TILE_ROWS][LINE]. To keep memory busy during the arithmetic, a STREAMED panel is fetched
 // just ahead; otherwise each step fetches `pace` bytes more from `ahead`.
 template <class Math, class Storage, int ROWS, bool STREAMED, bool CROSSED>
 __attribute__((noinline)) void multiply_tile(const Words* weights, int group_words,
                                              const int32_t* x, const Groups* groups, int words,
-                                             Words* total, bool fresh, const char* ahead, int pace,
-                                             bool passing) {
+                                             Words* total, bool fresh, const char* ahead, int pace) {
     Reader<Storage> w(weights, group_words);
     constexpr int RUN = Math::GROUPED ? GROUP_WORDS : LINE;
     Words sums[ROWS][2] = {};
@@ -52,23 +39,18 @@ __attribute__((noinline)) void multiply_tile(const Words* weights, int group_wor
         w.start_line();
         ROLLED for (int run = 0; run < LINE / RUN; run++) {
             if constexpr (Math::GROUPED) start_groups(sums, groups + run);
-            ROLLED for (int pair = 0; pair < RUN / 2; pair++, w.advance()) {
+            ROLLED for (int pair = 0; pair < RUN / 2; pair++, w.advance(), x += 2) {
                 if constexpr (STREAMED) {
-                    const char* next = reinterpret_cast<const char*>(w.at) + FETCH_AHEAD;
-                    fetch<Storage::VECTORS * sizeof(Words)>(next, passing);
+                    constexpr int BYTES = Storage::VECTORS * sizeof(Words);
+                    fetch<BYTES, 2>(w.at + FAR_AHEAD), fetch<BYTES>(w.at + NEAR_AHEAD);
                 }
-                Words columns[2][2];
-                UNROLLED for (int step = 0; step < 2; step++) {
-                    if constexpr (!STREAMED) {
-                        __builtin_prefetch(ahead += pace, 0, 2);
-                        if (step == 0 || 2 * TILE_ROWS > LINE) __builtin_prefetch(later_rows);
-                        later_rows += TILE_ROWS;
-                    }
-                    UNROLLED for (int c = 0; c < 2; c++) columns[step][c] = w.get(2 * step + c);
-                    if constexpr (!CROSSED) accumulate<Math>(sums, columns[step], x + step, LINE);
+                UNROLLED for (int step = 0; !STREAMED && step < 2; step++) {
+                    __builtin_prefetch(ahead += pace, 0, 2);
+                    if (step == 0 || 2 * TILE_ROWS > LINE) __builtin_prefetch(later_rows);
+                    later_rows += TILE_ROWS;
                 }
-                if constexpr (CROSSED) accumulate_crossed(sums, columns, x, LINE);
-                x += 2;
+                auto read = [&](int step, int c) { return w.get(2 * step + c); };
+                accumulate_two<Math, CROSSED>(sums, read, x, LINE);
             }
             if constexpr (Math::GROUPED) widen_groups<Math>(sums, groups + run, total);
         }
@@ -118,27 +100,35 @@ inline void claim_lines(const Linear& linear, const Output& output, int64_t firs
     }
 }
 
-// Scales a tile's sums, and applies the bias, activation, gate and residual.
+// Scales a tile's sums, and applies the bias, activation, gate and residual. Each is a short loop of
+// its own over the tile, so that the vectors' latencies overlap.
 template <bool INTEGER>
-void finish_tile(const Words* sums, int rows, const RowScale* scales, const Words* header,
+void finish_tile(Words* sums, int rows, bool crossed, const RowScale* scales, const Words* header,
                  const Linear& linear, const Output& output, int64_t first_row, int panel) {
-    int column = panel * (linear.gated ? LANES : PANEL), left = linear.outputs - column;
-    float* out = output.rows + first_row * linear.outputs + column;
-    for (int r = 0; r < rows; r++, out += linear.outputs) {
-        auto value = [&](int c) {
-            Floats bias = Floats(header[Packed::BIASES + c]);
-            if constexpr (!INTEGER) return Floats(sums[2 * r + c]) + bias;
-            Floats sum = __builtin_convertvector(sums[2 * r + c] - scales[r].excess, Floats);
-            return fma(sum * scales[r].scale, Floats(header[c]), bias);
-        };
-        auto write = [&](int at, Floats y) {
-            if (output.combine == ADD) y += load_first(out + at, left - at);
-            if (output.combine == MULTIPLY) y *= load_first(out + at, left - at);
-            store_first(out + at, y, left - at);
-        };
-        Floats first = activate(value(0), output.activation);
-        write(0, linear.gated ? first * value(1) : first);
-        if (!linear.gated && left > LANES) write(LANES, activate(value(1), output.activation));
+    Floats* values = reinterpret_cast<Floats*>(sums);
+    const Floats steps[] = {Floats(header[0]), Floats(header[1])};
+    const Floats biases[] = {Floats(header[Packed::BIASES]), Floats(header[Packed::BIASES + 1])};
+    for (int r = 0; r < rows; r++) {
+        Words own[] = {sums[2 * r], sums[2 * r + 1]};
+        if (crossed) uncross(own, r, scales[r].crossed, header + Packed::TERMS);
+        UNROLLED for (int c = 0; c < 2; c++) {
+            Floats sum = to_floats(own[c] - scales[r].excess) * scales[r].scale;
+            values[2 * r + c] = INTEGER ? fma(sum, steps[c], biases[c]) : Floats(own[c]) + biases[c];
+        }
+    }
+    const int gated = linear.gated, width = linear.outputs;
+    activate(values, values + 2 * rows, 1 + gated, output.activation);
+    const int column = panel * (gated ? LANES : PANEL), left = width - column;
+    const Combine combine = output.combine;
+    float* out = output.rows + first_row * width + column;
+    auto write = [&](int at, Floats y) {
+        if (combine == ADD) y += load_first(out + at, left - at);
+        if (combine == MULTIPLY) y *= load_first(out + at, left - at);
+        store_first(out + at, y, left - at);
+    };
+    for (int r = 0; r < rows; r++, out += width, values += 2) {
+        write(0, gated ? values[0] * values[1] : values[0]);
+        if (!gated && left > LANES) write(LANES, values[1]);
     }
 }
 
@@ -205,8 +195,6 @@ private:
         using Storage = typename W::Storage;
         const Words *header = packed.panel(panel), *next = header + packed.header;
         bool streamed = rows <= FEW_ROWS;
-        // Crossing, and the hint behind `passing`, are measured only on AMD's processors.
-        bool amd = __builtin_cpu_is("amd"), passing = amd && rows <= TILE_ROWS;
         int pace = pieces(Storage::VECTORS * sizeof(Words) / 2, pieces(rows, TILE_ROWS));
         Words totals[2 * BLOCK_ROWS];
         for (int done = 0; done < packed.words; done += PIECE_WORDS) {
@@ -222,17 +210,15 @@ private:
                 int64_t at = int64_t(row) * packed.words + done * TILE_ROWS;
                 Words* sums = totals + 2 * (row - first);
                 if (last) claim_lines(linear, output, row, count, panel);
-                bool crossed = Math::CROSSES && amd && count >= LEAST_CROSSED_ROWS;
+                bool crossed = Math::CROSSES && should_cross(count);
                 with_count<TILE_ROWS>(count, [&](auto n) {
                     auto tile = choose_tile<Math, Storage, n>(streamed, crossed);
                     tile(w, packed.group_words, encoded + at, groups + at / GROUP_WORDS, words,
-                         sums, done == 0, ahead, pace, passing);
+                         sums, done == 0, ahead, pace);
                 });
                 if (!last) continue;
-                for (int r = 0; crossed && r < count; r++)
-                    uncross(sums + 2 * r, r, scales[row + r].crossed, header + Packed::TERMS);
-                finish_tile<Math::PEAK != 0>(sums, count, scales + row, header, linear, output, row,
-                                             panel);
+                finish_tile<Math::PEAK != 0>(sums, count, crossed, scales + row, header, linear,
+                                             output, row, panel);
             }
         }
     }

@@ -100,8 +100,8 @@ private:
         }
 
         static void set_length(float* x, int dim, float length) {
-            float squares = sum_over(dim, [&](int i) {
-                Floats y = load_first(x + i, dim - i);
+            float squares = sum_over(dim, [&](int64_t i, int left) {
+                Floats y = load_first(x + i, left);
                 return y * y;
             });
             float scale = std::isfinite(squares) ? length / std::sqrt(squares + 1e-6f) : NAN;

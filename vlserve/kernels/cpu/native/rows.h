@@ -2,6 +2,7 @@
 #pragma once
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "abi.h"
 #include "crossing.h"
@@ -25,21 +26,19 @@ inline float max_lanes(Floats x) {
     return x[0];
 }
 
-// 2^x for x <= 128. It keeps NaN, and is exactly 0 for -inf. ROUGH is good to 1e-4.
-template <bool ROUGH = false>
+// 2^x for x <= 128. It keeps NaN, and is exactly 0 for -inf.
 inline Floats power_of_two(Floats x) {
-    x = max(splat(-127), x);
-    Floats whole = nearest(x), f = x - whole, p;
-    if constexpr (ROUGH) {
-        p = fma(fma(splat(5.500893e-2f), f, splat(0.24221096f)), f, splat(0.69328293f));
-    } else {
-        p = splat(1.5353362e-4f);
-        UNROLLED for (float c :
-                      {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, .24022648f, .69314720f}) {
-            p = fma(p, f, splat(c));
-        }
-    }
-    return times_power_of_two(fma(p, f, splat(1)), whole);
+    Floats f = fraction(x), p = splat(2.1612921e-4f);
+    UNROLLED for (float c : {1.2467845e-3f, 9.6754517e-3f, .05548528f, .24022931f, .69314704f, 1.f})
+        p = fma(p, f, splat(c));
+    return times_power_of_two(p, x);
+}
+
+// `scale` times that, good to 1e-4.
+inline Floats rough_power_of_two(Floats x, float scale) {
+    Floats f = fraction(x), p = splat(.07706708f * scale);
+    UNROLLED for (float c : {.22764495f, .6951168f, 1.f}) p = fma(p, f, splat(c * scale));
+    return times_power_of_two(p, x);
 }
 
 inline Floats times_sigmoid(Floats x, Floats of) {
@@ -57,44 +56,69 @@ inline Floats gelu(Floats x) {
     return x * (x < 0 ? tail : 1 - tail);
 }
 
-__attribute__((always_inline)) inline Floats activate(Floats x, int activation) {
+// Of every `stride`th vector, in place.
+inline void activate(Floats* first, Floats* end, int stride, int activation) {
+    auto each = [&](auto f) {
+        for (Floats* x = first; x < end; x += stride) *x = f(*x);
+    };
     switch (activation) {
-        case SILU: return times_sigmoid(x, x);
-        case GELU: return gelu(x);
+        case SILU: return each([](Floats x) { return times_sigmoid(x, x); });
+        case GELU: return each(gelu);
         case GELU_TANH:
-            return times_sigmoid(x, x * fma(x * x, splat(.07135481f), splat(1.5957691f)));
-        case QUICK_GELU: return times_sigmoid(x, x * 1.702f);
-        case SIGMOID: return times_sigmoid(splat(1), x);
-        default: return x;
+            return each([](Floats x) {
+                return times_sigmoid(x, x * fma(x * x, splat(.07135481f), splat(1.5957691f)));
+            });
+        case QUICK_GELU: return each([](Floats x) { return times_sigmoid(x, x * 1.702f); });
+        case SIGMOID: return each([](Floats x) { return times_sigmoid(splat(1), x); });
     }
 }
 
-// The sum of f(i) over i = 0, LANES, ... below n, in two chains to hide latency.
+// Calls f(i, left) for each vector of a row. Only a last, short one has `left` under LANES, so the
+// others need no masks.
+template <class F>
+__attribute__((always_inline)) inline void each_vector(int64_t n, F f) {
+    int64_t i = 0;
+    TWICE for (; i + LANES <= n; i += LANES) f(i, LANES);
+    if (i < n) f(i, n - i);
+}
+
+// The sum of f(i, left) over a row's vectors, in two chains to hide latency.
 template <class F>
 inline float sum_over(int n, F f) {
-    Floats even = {}, odd = {};
-    int i = 0;
-    for (; i + LANES < n; i += 2 * LANES) even += f(i), odd += f(i + LANES);
-    return sum_lanes(i < n ? even + f(i) + odd : even + odd);
+    Floats chains[2] = {};
+    each_vector(n, [&](int64_t i, int left) {
+        chains[0] = std::exchange(chains[1], chains[0] + f(i, left));
+    });
+    return sum_lanes(chains[0] + chains[1]);
+}
+
+inline void copy_row(const float* x, int n, float* out) {
+    each_vector(n, [&](int64_t i, int left) { store_first(out + i, load_first(x + i, left), left); });
+}
+
+// Returns the row's new size.
+inline int pad_row(float* row, int n) {
+    int padded = round_up(n, ROW_MULTIPLE);
+    std::fill(row + n, row + padded, 0.f);
+    return padded;
 }
 
 // Copies if there is no norm. `out` may be `x`.
 inline void normalize(const float* x, int n, const Norm& norm, float* out) {
-    if (!norm.weight) {
-        for (int i = 0; i < n; i += LANES) store_first(out + i, load_first(x + i, n - i), n - i);
-        return;
-    }
-    float mean = norm.bias ? sum_over(n, [&](int i) { return load_first(x + i, n - i); }) / n : 0;
-    float squares = sum_over(n, [&](int i) {
-        Floats centred = lane_numbers() < n - i ? load_first(x + i, n - i) - mean : Floats{};
+    if (!norm.weight) return copy_row(x, n, out);
+    auto read = [&](int64_t i, int left) { return load_first(x + i, left); };
+    const float *weight = norm.weight, *bias = norm.bias, mean = bias ? sum_over(n, read) / n : 0;
+    float squares = sum_over(n, [&](int64_t i, int left) {
+        Floats centred = read(i, left) - mean;
+        if (left < LANES) centred = lane_numbers() < left ? centred : Floats{};
         return centred * centred;
     });
     // An overflow would otherwise turn the row into plausible zeros.
     float scale = std::isfinite(squares) ? 1 / std::sqrt(squares / n + norm.eps) : NAN;
-    for (int i = 0; i < n; i += LANES) {
-        Floats y = (load_first(x + i, n - i) - mean) * scale * load_first(norm.weight + i, n - i);
-        store_first(out + i, norm.bias ? y + load_first(norm.bias + i, n - i) : y, n - i);
-    }
+    each_vector(n, [&](int64_t i, int left) {
+        Floats y = (read(i, left) - mean) * scale * load_first(weight + i, left);
+        store_first(out + i, bias ? y + load_first(bias + i, left) : y, left);
+    });
 }
 
 constexpr int LONGEST_MIX = 256;
@@ -171,8 +195,7 @@ struct RowScale {
 // Pads `row` and, if the format asks, mixes it. Returns its new size.
 template <class W>
 inline int prepare_row(float* row, int n) {
-    int padded = round_up(n, ROW_MULTIPLE);
-    std::fill(row + n, row + padded, 0.f);
+    int padded = pad_row(row, n);
     if constexpr (W::MIXED) mix(row, padded);
     return padded;
 }

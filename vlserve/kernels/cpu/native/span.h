@@ -30,133 +30,239 @@ struct Partial {
     }
 };
 
-template <class C>
-struct Span {
-    using Math = typename C::Math;
-    using Element = typename C::Element;
-    static constexpr int G = Math::PER_WORD;
+// The integer weight of a span's largest contribution, such that the span's sums fit 32 bits.
+constexpr int WEIGHT_PEAK = 8192;
+static_assert(SPAN * WEIGHT_PEAK * double(VALUE_PEAK) < 0x1p31);
 
-    // This span's pages and, to fetch ahead, the next one's. Entries past the last page repeat it.
-    const Element *keys[2 * SPAN_PAGES], *values[2 * SPAN_PAGES];
-    int dim, padded_dim;
+// A register tile of encoded queries. Row r sees the span's first visible[r] keys, and no row sees
+// more than the last.
+struct Queries {
+    const int32_t* words;
+    const RowScale* scales;
+    const int* visible;
+    int rows;
+};
 
-    Span(const Pages<C>& pages, const int32_t* table, int head, int dim, int start, int length)
-        : dim(dim), padded_dim(pages.dim) {
+template <class Math>
+class Span {
+public:
+    Span(const Pages<Math>& pages, const int32_t* table, int head, int dim, int start, int length)
+        : dim(dim),
+          padded_dim(pages.dim),
+          scales_at(pages.scales_at()),
+          length(std::min(SPAN, length - start)) {
         int block = start / PAGE / pages.per_block, page = start / PAGE % pages.per_block;
         for (int i = 0; i < 2 * SPAN_PAGES; i++) {
             int64_t at = pages.offset(table[block], head, page);
             keys[i] = pages.keys + at, values[i] = pages.values + at;
             if (start + (i + 1) * PAGE < length && ++page == pages.per_block) block++, page = 0;
         }
+        for (int i = 0; INTEGER && i * PAGE < this->length; i++) fetch_scales(i);
     }
 
-    // Row r sees the span's first visible[r] keys, and no row sees more than the last. Writes a
-    // Partial for each row that sees any. `cold`: nothing has read the span lately.
-    void attend(const int32_t* queries, int rows, const int* visible, bool cold,
-                float* partials) const {
-        alignas(64) float scores[TILE_ROWS * STRIDE];
-        int count = visible[rows - 1], size = Partial::size(padded_dim);
-        with_count<TILE_ROWS>(rows, [&](auto n) { score<n>(queries, count, cold, scores); });
-        for (int r = 0; r < rows; r++) {
-            soften(scores + r * STRIDE, visible[r], count, partials + r * size + padded_dim);
-        }
-        // Unused slots may hold NaN, which a weight of zero would not cancel.
-        alignas(64) Element last[PAGE * LARGEST_HEAD];
-        const Element* pages[SPAN_PAGES];
+    // Writes a Partial for each row, which means nothing if the row sees no key.
+    void attend(const Queries& queries, float* partials) {
+        int count = queries.visible[queries.rows - 1], size = Partial::size(padded_dim);
+        bool crossed = Math::CROSSES && should_cross(queries.rows) && !cold;  // or memory is the limit
+        if (crossed && !has_key_terms) total_key_terms();
+        with_tile(queries.rows, crossed, [&](auto n, auto c) { score<n, c>(queries, count); });
+        if (INTEGER && cold) find_value_factors();
+        if (crossed) soften<true>(queries, count, partials + padded_dim);
+        else soften<false>(queries, count, partials + padded_dim);
+        // Unused slots may hold anything, which a weight of zero would not cancel.
+        alignas(64) int32_t last[PAGE * LARGEST_HEAD / G];
+        const int32_t* pages[SPAN_PAGES];
         std::copy_n(values, SPAN_PAGES, pages);
         if (count % PAGE)
             pages[count / PAGE] = keep_first(values[count / PAGE], count % PAGE, last);
-        const int32_t* weights = reinterpret_cast<const int32_t*>(scores);
-        with_count<TILE_ROWS>(rows, [&](auto n) {
-            int at = 0, page_count = pieces(count, PAGE);
+        int page_count = pieces(count, PAGE);
+        if (crossed && values_in_terms != count) total_value_terms(pages, count);
+        with_tile(queries.rows, crossed, [&](auto n, auto c) {
+            int at = 0;
             for (; at + LANES < dim; at += 2 * LANES)
-                weigh<n, 2>(weights, pages, page_count, at, cold, partials);
-            if (at < dim) weigh<n, 1>(weights, pages, page_count, at, cold, partials), at += LANES;
-            for (int r = 0; at < padded_dim && r < rows; r++)
-                store(partials + r * size + at, Floats{});
+                weigh<n, 2, c>(pages, page_count, at, partials);
+            if (at < dim) weigh<n, 1, false>(pages, page_count, at, partials), at += LANES;
+            for (int r = 0; at < padded_dim && r < n; r++) store(partials + r * size + at, Floats{});
         });
+        cold = false;
     }
 
 private:
-    template <int ROWS>
-    __attribute__((noinline)) void score(const int32_t* queries, int count, bool cold,
-                                         float* scores) const {
-        constexpr int PAGES = 2 * LANES / PAGE, AHEAD = 2;
-        int steps = pieces(dim, G);
-        for (int key = 0; key < count; key += 2 * LANES) {
-            int page = key / PAGE;
-            const Element *low = keys[page], *high = keys[page + LANES / PAGE] + LANES % PAGE * G;
-            Words sums[ROWS][2] = {};
-            for (int step = 0, at = 0; step < steps; step++, at += PAGE * G) {
-                if (cold) {
-                    UNROLLED for (int p = page; p < page + PAGES; p++) {
-                        __builtin_prefetch(keys[p + AHEAD] + at);
-                        __builtin_prefetch(values[p] + at, 0, 2);
-                    }
+    static constexpr int G = Math::PER_WORD;
+    static constexpr bool INTEGER = Pages<Math>::INTEGER;
+
+    template <class F>
+    static void with_tile(int rows, bool crossed, F f) {
+        with_count<TILE_ROWS>(rows, [&](auto n) {
+            if constexpr (Math::CROSSES && n >= LEAST_CROSSED_ROWS) {
+                if (crossed) return f(n, std::true_type());
+            }
+            f(n, std::false_type());
+        });
+    }
+
+    __attribute__((always_inline)) void fetch_scales(int page) const {
+        __builtin_prefetch(keys[page] + scales_at), __builtin_prefetch(values[page] + scales_at);
+    }
+
+    // Where a vector of keys starts in its page's rows.
+    const int32_t* key_lanes(int key) const { return keys[key / PAGE] + key % PAGE; }
+
+    void total_key_terms() {
+        for (int key = 0; key < length; key += 2 * LANES) {
+            Words terms[2] = {};
+            for (int at = 0; at < scales_at; at += 2 * PAGE) {
+                UNROLLED for (int c = 0; c < 2; c++) {
+                    const int32_t* k = key_lanes(key + c * LANES) + at;
+                    dot_int16(terms[c], load<Words>(k), load<Words>(k + PAGE));
                 }
-                Words columns[] = {C::read(low + at), C::read(high + at)};
-                accumulate<Math>(sums, columns, queries + step, STRIDE);
             }
-            store_tile(sums, scores + key, STRIDE);
+            std::copy_n(terms, 2, key_terms + key / LANES);
+        }
+        has_key_terms = true;
+    }
+
+    void total_value_terms(const int32_t* const* pages, int count) {
+        for (int at = 0; at + LANES < dim; at += 2 * LANES) {
+            Words terms[2] = {};
+            for (int token = 0; token < round_up(count, PAGE); token += 2 * G) {
+                const int32_t* v = pages[token / PAGE] + token % PAGE / G * padded_dim + at;
+                UNROLLED for (int c = 0; c < 2; c++, v += LANES)
+                    dot_int16(terms[c], load<Words>(v), load<Words>(v + padded_dim));
+            }
+            std::copy_n(terms, 2, value_terms + at / LANES);
+        }
+        values_in_terms = count;
+    }
+
+    Floats value_logs(int key) const { return load(values[key / PAGE] + scales_at + key % PAGE); }
+
+    // A factor is finite even in an unused slot, where it meets a weight of zero.
+    void find_value_factors() {
+        for (int key = 0; key < round_up(length, 2 * LANES); key += LANES)
+            value_factors[key / LANES] = power_of_two(min(value_logs(key), splat(100)));
+    }
+
+    // Leaves each key's weight in `scores` as a base-2 logarithm, and each row's largest in `most`.
+    // An integer weight includes its value's step.
+    template <int ROWS, bool CROSSED>
+    __attribute__((noinline)) void score(const Queries& queries, int count) {
+        constexpr int PAGES = 2 * LANES / PAGE, AHEAD = 2;
+        const int end = round_up(dim, 2 * G) / G * PAGE;
+        const bool fetching = cold;
+        float query_steps[ROWS];
+        for (int r = 0; r < ROWS; r++)
+            query_steps[r] = queries.scales[r].scale * score_scale, most[r] = splat(-INFINITY);
+        for (int key = 0; key < count; key += 2 * LANES) {
+            const int32_t *k[] = {key_lanes(key), key_lanes(key + LANES)}, *q = queries.words;
+            Words sums[ROWS][2] = {};
+            const int page = key / PAGE;
+            for (int at = 0; at < end; at += 2 * PAGE, q += 2) {
+                UNROLLED for (int p = 0; p < PAGES; p++) {
+                    if (!fetching) break;
+                    fetch<2 * PAGE * 4, 3>(keys[page + p + AHEAD] + at);
+                    fetch<2 * PAGE * 4, 2>(values[page + p] + at);
+                }
+                auto read = [&](int step, int c) { return load<Words>(k[c] + at + step * PAGE); };
+                accumulate_two<Math, CROSSED>(sums, read, q, STRIDE);
+            }
+            Floats steps[2], logs[2];
+            UNROLLED for (int c = 0; INTEGER && c < 2; c++)
+                steps[c] = load(k[c] + scales_at), logs[c] = value_logs(key + c * LANES);
+            const bool all_seen = key + 2 * LANES <= queries.visible[0];
+            UNROLLED for (int r = 0; r < ROWS; r++) {
+                if (CROSSED) uncross(sums[r], r, queries.scales[r].crossed, key_terms + key / LANES);
+                Floats x[2], step = splat(query_steps[r]);
+                UNROLLED for (int c = 0; c < 2; c++) {
+                    x[c] = INTEGER ? fma(to_floats(sums[r][c]) * steps[c], step, -logs[c])
+                                   : Floats(sums[r][c]) * step;
+                }
+                UNROLLED for (int c = 0; !all_seen && c < 2; c++) {
+                    int seen = queries.visible[r] - key - c * LANES;
+                    x[c] = lane_numbers() < seen ? x[c] : splat(-INFINITY);
+                }
+                store(scores + r * STRIDE + key, x[0]), store(scores + r * STRIDE + key + LANES, x[1]);
+                most[r] = max(most[r], max(x[0], x[1]));
+            }
         }
     }
 
-    // Turns a row of scores into words of weights in place, zero from `visible` to `count`.
-    void soften(float* row, int visible, int count, float* totals) const {
-        int end = round_up(count, 2 * LANES);
-        for (int i = std::max(visible, 0) / LANES * LANES; i < end; i += LANES) {
-            store(row + i, lane_numbers() < visible - i ? load(row + i) : splat(-INFINITY));
-        }
-        if (visible <= 0) return;
-        Floats most[2] = {load(row), load(row + LANES)}, total = {};
-        for (int i = 2 * LANES; i < end; i += 2 * LANES) {
-            most[0] = max(most[0], load(row + i)), most[1] = max(most[1], load(row + i + LANES));
-        }
-        Floats scale = splat(LOG2_E / std::sqrt(float(dim)));
-        Floats unit = scale * max_lanes(max(most[0], most[1]));
-        for (int i = 0; i < end; i += 2 * LANES) {
-            Floats p[2];
-            UNROLLED for (int j = 0; j < 2; j++) {
-                p[j] = power_of_two<sizeof(Element) == 2>(
-                    fma(load(row + i + j * LANES), scale, -unit));
+    // Turns each row of scores into words of weights in place, and writes its total and its unit.
+    // Each loop over the rows is short, so that their latencies overlap.
+    template <bool CROSSED>
+    __attribute__((noinline)) void soften(const Queries& queries, int count, float* totals) {
+        const int rows = queries.rows, size = Partial::size(padded_dim);
+        const int pairs = pieces(count, 2 * LANES);
+        Words terms[TILE_ROWS];
+        for (int r = 0; r < rows; r++) most[r] = splat(max_lanes(most[r]));
+        for (int r = 0; r < rows; r++, totals += size) {
+            Floats *row = reinterpret_cast<Floats*>(scores + r * STRIDE), unit = most[r];
+            Floats total[2] = {};
+            Words *weights = reinterpret_cast<Words*>(row), own_terms = {};
+            const Floats* factors = value_factors;
+            for (const Floats* end = row + 2 * pairs; row < end; row += 2, factors += 2) {
+                Floats p[2];
+                UNROLLED for (int j = 0; j < 2; j++) {
+                    p[j] = INTEGER ? rough_power_of_two(row[j] - unit, WEIGHT_PEAK)
+                                   : power_of_two(row[j] - unit);
+                    total[j] = INTEGER ? fma(p[j], factors[j], total[j]) : total[j] + p[j];
+                }
+                UNROLLED for (int j = 0; j < 2; j += G, weights++) {
+                    *weights = Math::encode(p + j);
+                    if constexpr (CROSSED) add_row_terms(own_terms, *weights);
+                }
             }
-            total += p[0] + p[1];
-            UNROLLED for (int j = 0; j < 2; j += G)
-                store(row + (i + j * LANES) / G, Math::encode(p + j));
+            terms[r] = own_terms;
+            store(totals, total[0] + total[1]), store(totals + LANES, unit);
         }
-        store(totals, total), store(totals + LANES, unit);
+        for (int r = 0; CROSSED && r < rows; r++) weight_terms[r] = sum_lanes(terms[r]);
     }
 
-    const Element* keep_first(const Element* page, int tokens, Element* copy) const {
-        int whole = tokens / G * G * padded_dim;
+    const int32_t* keep_first(const int32_t* page, int tokens, int32_t* copy) const {
+        int whole = tokens / G * padded_dim;
         std::copy_n(page, whole, copy);
-        std::fill(copy + whole, copy + PAGE * padded_dim, Element());
-        for (int i = whole; tokens % G && i < whole + G * padded_dim; i += G * LANES) {
+        std::fill(copy + whole, copy + scales_at, 0);
+        for (int i = whole; tokens % G && i < whole + padded_dim; i += LANES)
             store(copy + i, load<Words>(page + i) & 0xffff);
-        }
         return copy;
     }
 
-    template <int ROWS, int COLUMNS>
-    __attribute__((noinline)) void weigh(const int32_t* weights, const Element* const* pages,
-                                         int count, int first_dim, bool cold,
+    template <int ROWS, int COLUMNS, bool CROSSED>
+    __attribute__((noinline)) void weigh(const int32_t* const* pages, int count, int first_dim,
                                          float* partials) const {
+        const int32_t* weights = reinterpret_cast<const int32_t*>(scores);
+        const int width = padded_dim;
+        const bool fetching = cold;
         Words sums[ROWS][COLUMNS] = {};
         for (int page = 0; page < count; page++) {
-            const Element* v = pages[page] + first_dim * G;
-            const Element* ahead = keys[SPAN_PAGES + page] + first_dim * PAGE;
-            TWICE for (int step = 0; step < PAGE / G; step++, v += padded_dim * G) {
-                if (cold) {
-                    UNROLLED for (size_t at = 0; at < COLUMNS * LANES * G; at += 64 / sizeof *v) {
-                        __builtin_prefetch(ahead + step * COLUMNS * LANES * G + at, 0, 2);
-                    }
-                }
-                Words columns[COLUMNS];
-                UNROLLED for (int c = 0; c < COLUMNS; c++)
-                    columns[c] = C::read(v + c * LANES * G);
-                accumulate<Math>(sums, columns, weights++, STRIDE);
+            const int32_t* v = pages[page] + first_dim;
+            const int32_t* ahead = keys[SPAN_PAGES + page] + first_dim * PAGE / G;
+            if (INTEGER && fetching && first_dim == 0) fetch_scales(SPAN_PAGES + page);
+            ROLLED for (int pair = 0; pair < PAGE / G / 2; pair++, v += 2 * width, weights += 2) {
+                if (fetching) fetch<2 * sizeof sums[0], 2>(ahead);
+                ahead += 2 * COLUMNS * LANES;
+                auto read = [&](int step, int c) { return load<Words>(v + step * width + c * LANES); };
+                accumulate_two<Math, CROSSED>(sums, read, weights, STRIDE);
             }
+        }
+        UNROLLED for (int r = 0; INTEGER && r < ROWS; r++) {
+            if constexpr (CROSSED) uncross(sums[r], r, weight_terms[r], value_terms + first_dim / LANES);
+            UNROLLED for (Words& sum : sums[r]) sum = Words(to_floats(sum));
         }
         store_tile(sums, partials + first_dim, Partial::size(padded_dim));
     }
+
+    alignas(64) float scores[TILE_ROWS * STRIDE];  // and then weights
+    Floats most[TILE_ROWS], value_factors[SPAN / LANES];
+    // See crossing.h.
+    Words key_terms[SPAN / LANES], value_terms[LARGEST_HEAD / LANES];
+    int32_t weight_terms[TILE_ROWS];
+    bool has_key_terms = false;
+    int values_in_terms = 0;
+
+    // This span's pages and, to fetch ahead, the next one's. Entries past the last page repeat it.
+    const int32_t *keys[2 * SPAN_PAGES], *values[2 * SPAN_PAGES];
+    int dim, padded_dim, scales_at, length;
+    float score_scale = LOG2_E / std::sqrt(float(dim));
+    bool cold = true;  // no tile has read the span yet
 };

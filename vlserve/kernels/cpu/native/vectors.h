@@ -25,6 +25,16 @@ inline void store(void* p, Vector x) {
     std::memcpy(p, &x, sizeof x);
 }
 
+// With __builtin_prefetch's locality. A compiler drops calls to a function that only prefetches,
+// so every such function must be inlined.
+template <int BYTES, int LOCALITY = 3>
+__attribute__((always_inline)) inline void fetch(const void* p) {
+    UNROLLED for (int at = 0; at < BYTES; at += 64)
+        __builtin_prefetch(static_cast<const char*>(p) + at, 0, LOCALITY);
+}
+
+inline Floats to_floats(Words x) { return __builtin_convertvector(x, Floats); }
+
 inline Words lane_numbers() {
     static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load<Words>(numbers);
