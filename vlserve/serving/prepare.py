@@ -182,9 +182,9 @@ class Preparer:
         words = [space + w.lstrip() for w in request.sampling.bad_words for space in ("", " ")]
         banned = dict.fromkeys(tuple(encode(word)) for word in words)
         expected = encode(request.prediction[: _CHARACTERS_PER_TOKEN * longest])[:longest]
-        return structs.replace(
-            params, bad_words=tuple(filter(None, banned)), prediction=tuple(expected)
-        )
+        # A draft is run, and a tokenizer may have tokens for which the model has no row.
+        known = tuple(token for token in expected if token < self._checkpoint.text.vocab_size)
+        return structs.replace(params, bad_words=tuple(filter(None, banned)), prediction=known)
 
     def _with_reasoning(
         self, params: SamplingParams, request: Request, prompt: Prompt
