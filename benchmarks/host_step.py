@@ -6,6 +6,7 @@ so that the few torch operations on logits cost nothing. So this leaves out the 
 one graph and about ten launches and copies, and FlashInfer's `plan`.
 """
 
+import gc
 import random
 import socket
 import statistics
@@ -129,6 +130,7 @@ def _sip(connection: socket.socket) -> bytes:
 def main(streams: int, tokens: int) -> None:
     torch.set_num_threads(1)
     runner = idle_runner(streams)
+    gc.freeze()  # as the engine process does
     for name, fields in SAMPLING.items():
         times, audit = time_steps(runner, streams, tokens, fields)
         mean, slow = statistics.mean(times), statistics.quantiles(times, n=100)[-1]

@@ -1,11 +1,12 @@
 """Whether the front end can feed a fast GPU: new pages come in while tokens stream out.
 
-A real server gets letter pages of 1,496 image tokens at a fixed rate, and streams an answer to
-each. The model is replaced by one that sleeps through each step. Pages are decoded in the media
-workers, whose time is given apart because they run on other cores.
+A real server streams text, then takes letter pages of 1,496 image tokens at a fixed rate, then does
+both. The model is replaced by one that sleeps through each step. Pages are decoded in the media
+workers, whose time is given apart: they need cores of their own.
 """
 
 import contextlib
+import json
 import tempfile
 import time
 from itertools import islice
@@ -19,8 +20,11 @@ from benchmarks.front_end import Sleeper
 from benchmarks.gpu.model import write_checkpoint
 from benchmarks.gpu.pages import bodies
 from benchmarks.gpu.work import workloads
-from tests.support.chats import raw_post
+from tests.support.chats import raw_post, user
 from tests.support.server import Server
+
+STREAMS, TEXT_TOKENS = 128, 400
+FILLING_PAGES = 100  # until the caches are full, each page also costs new memory
 
 
 class FastCard(Sleeper):
@@ -59,27 +63,34 @@ def offer(server: Server, requests: list[bytes], rate: float) -> tuple[float, fl
     return time.perf_counter() - began, front, workers
 
 
+def measure(server: Server, name: str, requests: list[bytes], rate: float, tokens: int) -> None:
+    seconds, front, workers = offer(server, requests, rate)
+    count = len(requests)
+    click.echo(
+        f"{name:<7}{count / seconds:5.0f} requests and {count * tokens / seconds:6.0f} tokens a "
+        f"second; the front end takes {front / seconds:.0%} of a core, "
+        f"{front / count * 1e3:.1f} ms a request; "
+        f"the media workers take {workers / count * 1e3:.1f} ms a request"
+    )
+
+
 @click.command(help=__doc__)
-@click.option("--rate", default=50, show_default=True, help="Pages a second.")
-@click.option("--tokens", default=300, show_default=True, help="Of each answer.")
-@click.option("--pages", default=250, show_default=True)
+@click.option("--rate", default=50, show_default=True, help="Pages offered a second.")
+@click.option("--tokens", default=300, show_default=True, help="Of each page's answer.")
+@click.option("--pages", default=300, show_default=True)
 def main(rate: int, tokens: int, pages: int) -> None:
-    work = workloads(tiny=False)[-1]._replace(output=tokens)
+    def some(count: int, output: int) -> list[bytes]:
+        return list(islice(bodies(workloads(tiny=False)[-1]._replace(output=output)), count))
+
+    text = json.dumps({"messages": user("Go."), "max_tokens": TEXT_TOKENS, "stream": True})
     flags = ("--load-format", "dummy", "--max-num-seqs", 256)
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), tiny=False)
         with Server(folder, *flags, runner="benchmarks.page_intake:FastCard", show_log=False) as up:
-            offer(up, list(islice(bodies(work._replace(output=2)), 8)), 1000)
-            seconds, front, workers = offer(up, list(islice(bodies(work), pages)), rate)
-            _, bare, _ = offer(up, list(islice(bodies(work._replace(output=1)), 100)), rate)
-    page = bare / 100
-    click.echo(
-        f"{pages} pages offered in {pages / rate:.1f} s were answered in {seconds:.1f} s.\n"
-        f"At {rate} pages and {rate * tokens:,} tokens a second, the front end takes "
-        f"{front / pages * rate:.0%} of a core: {page * 1e3:.1f} ms a page and "
-        f"{(front / pages - page) / tokens * 1e6:.0f} us a token.\n"
-        f"The media workers take {workers / pages * 1e3:.1f} ms a page."
-    )
+            offer(up, some(FILLING_PAGES, 1), rate)
+            measure(up, "tokens", [text.encode()] * STREAMS, 1000, TEXT_TOKENS)
+            measure(up, "pages", some(pages, 1), rate, 1)
+            measure(up, "both", some(pages, tokens), rate, tokens)
 
 
 if __name__ == "__main__":

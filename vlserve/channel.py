@@ -5,6 +5,7 @@ that an end receives. A lost peer raises `ConnectionError`.
 """
 
 import asyncio
+import contextlib
 import socket
 import struct
 import threading
@@ -18,6 +19,8 @@ T = TypeVar("T")
 
 # Each of a request's choices brings its own copy of the pixels, until the engine takes it in.
 READ_AHEAD_BYTES = 64 << 20
+# With the usual 208 KiB, a page's pixels take each end some twenty turns of its loop.
+SOCKET_BYTES = 4 << 20
 
 _LENGTH = struct.Struct("<Q")
 _ENCODER = msgpack.Encoder()
@@ -30,11 +33,17 @@ def _frame(message: Struct) -> bytearray:
     return frame
 
 
+def _widen(sock: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # Linux gives what it allows, and others refuse
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BYTES)
+
+
 class Channel(Generic[T]):
     """A blocking end. Any thread may send."""
 
     def __init__(self, sock: socket.socket, incoming: Any) -> None:
         sock.setblocking(True)
+        _widen(sock)
         self.socket = sock
         self._decoder: msgpack.Decoder[T] = msgpack.Decoder(incoming)
         self._sending = threading.Lock()
@@ -151,6 +160,7 @@ class CallbackChannel(asyncio.Protocol, Generic[T]):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
+        _widen(transport.get_extra_info("socket"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None

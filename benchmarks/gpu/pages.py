@@ -3,12 +3,13 @@
 import base64
 import io
 import json
+import os
 import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 from PIL import Image
@@ -35,9 +36,9 @@ SAMPLING = {
 def bodies(work: Work, **fields: Any) -> Iterator[bytes]:
     """Chat requests without end, each with a JPEG of a page that no cache has seen."""
     size = tuple(PIXELS_PER_TOKEN * tokens for tokens in reversed(work.image))
-    for page in pages():
-        file = io.BytesIO()
-        page.image().resize(size, Image.Resampling.BILINEAR).save(file, "JPEG", quality=85)
+    for page in cycle([page.image().resize(size) for page in islice(pages(), 3)]):
+        page.paste(Image.frombytes("RGB", (16, 16), os.urandom(3 * 16 * 16)))
+        page.save(file := io.BytesIO(), "JPEG", quality=85)
         url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
         content = [
             {"type": "image_url", "image_url": {"url": url}},

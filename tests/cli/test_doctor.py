@@ -24,15 +24,12 @@ KERNELS = {
     "paged_decode",
 }
 SAMPLER = {"penalize", "mask", "draw"}
+PRODUCTS = {"paged_prefill", "vision_attention_80", "delta_rule", "experts", "fp8_by_row"}
 
 
-def run(*flags):
-    command = [sys.executable, "-m", "vlserve", "doctor", *flags]
-    return subprocess.run(command, env=environment(), capture_output=True, text=True)
-
-
-def report(*flags):
-    result = run("--json", *flags)
+def report(*flags, program=("-m", "vlserve")):
+    command = [sys.executable, *program, "doctor", "--json", *flags]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     found = json.loads(result.stdout)
     statuses = [check["status"] for check in found["checks"]]
@@ -52,11 +49,21 @@ def test_without_a_gpu_or_weights_every_back_end_has_its_rows(tmp_path):
     assert rows["flashinfer/paged_decode"] == rows["triton/graph_replay"] == "skip"
 
 
-def test_real_shapes_compile_in_bfloat16_for_a100_and_h100_within_shared_memory():
-    rows = report("--compile-for", "sm_80", "--compile-for", "sm_90")
+def test_real_shapes_compile_for_the_card_with_the_least_shared_memory_and_no_fp8():
+    rows = report("--compile-for", "sm_86")
     assert set(rows.values()) == {"pass"}
-    kernels = KERNELS | SAMPLER | {f"vision_attention_{size}" for size in (64, 72, 80)}
-    assert rows.keys() >= {f"triton-sm_{arch}/{kernel}" for arch in (80, 90) for kernel in kernels}
+    kernels = KERNELS | SAMPLER | PRODUCTS | {f"vision_attention_{size}" for size in (64, 72)}
+    assert rows.keys() >= {f"triton-sm_86/{kernel}" for kernel in kernels}
+
+
+def test_products_also_compile_to_an_h100s_own_instructions():
+    """Nothing else is lowered differently there, and a whole architecture takes a minute."""
+    only_products = (
+        "from vlserve.cli import main; from vlserve.engine import diagnosis as d; all = d.checks;"
+        f"d.checks = lambda *args: [c for c in all(*args) if c.name in {PRODUCTS}]; main()"
+    )
+    rows = report("--compile-for", "sm_90", program=("-c", only_products))
+    assert rows == {f"triton-sm_90/{kernel}": "pass" for kernel in PRODUCTS}
 
 
 @pytest.fixture

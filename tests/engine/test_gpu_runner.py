@@ -17,8 +17,8 @@ FAMILY = "qwen2_vl"
 
 
 @functools.cache
-def runners(family=FAMILY):
-    checkpoint = tiny_checkpoint(family)
+def runners():
+    checkpoint = tiny_checkpoint(FAMILY)
     return gpu_runner(checkpoint), load(checkpoint, attention_backend="torch")
 
 
@@ -45,9 +45,21 @@ def test_every_way_of_scheduling_gives_the_plain_runners_samples():
 
 def test_the_other_towers_are_rehearsed_and_served():
     for family in ("idefics3", "qwen2_5_vl", "qwen3_vl", "llama"):
-        gpu, reference = runners(family)
+        checkpoint = tiny_checkpoint(family)
+        gpu = gpu_runner(checkpoint, enforce_eager=not ON_GPU)  # pretended graphs are slow to make
+        reference = load(checkpoint, attention_backend="torch")
         requests = mixed_requests(family, max_tokens=3)
         assert_same(Driver(gpu).run(*requests), Driver(reference).run(*requests))
+
+
+def test_the_images_of_a_step_share_one_pass_of_the_tower():
+    gpu, reference = runners()
+    tower, params = gpu.model.tower, SamplingParams(max_tokens=2, logprobs=0)
+    requests = [(PromptMaker(FAMILY, n).image(n, 3).text(1).prompt(), params) for n in (1, 2, 3)]
+    with mock.patch.object(tower, "advance", wraps=tower.advance) as advance:
+        together = Driver(gpu).run(*requests)
+    assert advance.call_count == len(tower.layers)
+    assert_same(together, scenarios.alone(reference, requests))
 
 
 def test_padding_changes_nothing_as_a_batch_shrinks_through_every_bucket():
@@ -81,7 +93,7 @@ def test_the_host_waits_once_a_step_and_only_after_queueing_the_next():
         events.append("queue")
         return forward(*args)
 
-    for params in ({}, {"presence_penalty": 1.0}):
+    for params in ({}, {"presence_penalty": 1.0}, {"min_tokens": 5, "stop_token_ids": (1,)}):
         events.clear()
         with (
             mock.patch.object(gpu.card, "fence", noted_fence),

@@ -7,8 +7,10 @@ import pytest
 from llguidance import LLMatcher
 from msgspec import structs
 
+from tests.support.checkpoints import FAMILIES
 from tests.support.engines import Driver, PromptMaker, edited, load, tiny_checkpoint
 from tests.support.gpu import gpu_runner
+from vlserve.engine.scheduler.drafter import Drafter
 from vlserve.types import NoRepeat, Prompt, RepetitionDetection, SamplingParams, ThinkingBudget
 
 FAMILY = "qwen2_vl"
@@ -83,10 +85,10 @@ def test_drafts_change_no_bit_on_the_native_kernels(runner, plain):
 
 
 def test_drafts_run_in_a_gpus_graphs_behind_a_step_in_flight(plain, monkeypatch):
-    gpu = gpu_runner(tiny_checkpoint(FAMILY), speculative_decoding=True)
+    gpu = gpu_runner(tiny_checkpoint(FAMILY), speculative_decoding=True, max_num_batched_tokens=24)
     replay, replayed = gpu.graphs.replay, []
     monkeypatch.setattr(gpu.graphs, "replay", lambda *a: (replayed.append(a[0]), replay(*a))[1])
-    for requests, expected in cases(plain, 6):
+    for requests, expected in cases(plain, 4):
         driver = Driver(gpu)
         replayed.clear()
         for got, wanted in zip(driver.run(*requests), expected, strict=True):
@@ -112,6 +114,33 @@ def test_a_right_prediction_takes_few_steps_and_is_counted(runner, plain):
         sum(sample.rejected for sample in samples)
         == driver.load.drafted - driver.load.drafts_accepted
     )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_takes_a_prediction_and_a_recurrent_one_runs_no_draft(family):
+    runner = load(tiny_checkpoint(family))
+    expected, _ = answer(runner, logprobs=1)
+    tokens = [sample.token for sample in expected]
+    samples, driver = answer(runner, (*tokens[:20], 0, *tokens[21:]), logprobs=1)
+    assert told([samples]) == told([expected])
+    recurrent = tiny_checkpoint(family).text.recurrent is not None
+    assert driver.load.drafted == 0 if recurrent else driver.load.drafts_accepted > 40
+
+
+def test_a_full_batch_runs_no_draft_and_looks_for_none(runner, monkeypatch):
+    monkeypatch.setattr(runner, "capacity", structs.replace(runner.capacity, draft_rows=2))
+    monkeypatch.setattr(Drafter, "draft", None)
+    request = Prompt((1, 2)), SamplingParams(max_tokens=9, allowed_token_ids=(5,))
+    assert [len(samples) for samples in Driver(runner).run(request, request)] == [9, 9]
+
+
+def test_a_resumed_answer_finds_its_place_in_the_prediction(runner, plain):
+    expected, _ = answer(plain, presence_penalty=1.0)
+    tokens = tuple(sample.token for sample in expected)
+    params = SamplingParams(max_tokens=60, temperature=1.0, presence_penalty=1.0, prediction=tokens)
+    driver = Driver(runner)
+    assert told(driver.run((Prompt((1, 2, 3)), params, tokens[:30]))) == told([expected[30:]])
+    assert len(driver.steps) < 8
 
 
 def test_a_useless_prediction_is_soon_left_alone(runner):

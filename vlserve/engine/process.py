@@ -7,6 +7,7 @@ goes back over the control socket. If it cannot, it is that one engine itself.
 
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import socket
@@ -65,6 +66,7 @@ class _Process(Reporter[ToEngine]):
 
     def _serve(self, runner: Runner, prefix_caching: bool) -> NoReturn:
         self._channel = channel = ReadAheadChannel[ToEngine](self._channel.socket, ToEngine)
+        gc.freeze()  # or a collection would walk all that was imported, in the middle of a step
         engine = Engine(runner, channel.send, prefix_caching)
         channel.send(Ready(runner.capacity, os.getpid()))
         while True:

@@ -1,5 +1,6 @@
 """What the runner knows of a sequence."""
 
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -21,7 +22,7 @@ class SequenceState:
         self.params = params
         self.prompt_length = len(prompt.token_ids)
         self.tokens = [*prompt.token_ids, *output]
-        self.blocks: NDArray[np.int32] = np.empty(0, np.int32)
+        self.blocks = array("i")
         self.scores: list[list[bytes]] = []  # of the prompt's chunks so far, if they are wanted
         self._mrope = mrope and bool(prompt.spans)
         self.penalized = any(
@@ -38,12 +39,10 @@ class SequenceState:
         )
 
     def take_blocks(self, chunk: Chunk) -> None:
-        if chunk.kept > len(self.blocks):
-            raise ValueError(f"{chunk} keeps blocks that its sequence was never given")
-        if chunk.blocks or chunk.kept < len(self.blocks):
-            self.blocks = np.concatenate(
-                [self.blocks[: chunk.kept], np.array(chunk.blocks, np.int32)]
-            )
+        if chunk.blocks or chunk.kept != len(self.blocks):
+            if chunk.kept > len(self.blocks):
+                raise ValueError(f"{chunk} keeps blocks that its sequence was never given")
+            self.blocks[chunk.kept :] = array("i", chunk.blocks)
 
     def output(self, count: int, start: int = 0) -> list[int]:
         """Output tokens [start, count). A replay knows more of them than have been drawn."""

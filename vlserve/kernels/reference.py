@@ -57,7 +57,7 @@ class Kernels:
     keeps_codes = False  # or else `pack_quantized` dequantises
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
+        self.device, self._on_host = device, device.type == "cpu"
         self.dtype = dtype
         self.cache_dtype = dtype  # or `FP8`, which holds keys and values with no scale
         # Called after each bounded piece of a long operation, for the watchdog.
@@ -80,7 +80,9 @@ class Kernels:
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Every copy to the device within a step. On a CPU the result shares the array's memory."""
-        return torch.from_numpy(array).to(self.device)
+        # torch takes only writable memory.
+        tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+        return tensor if self._on_host else tensor.to(self.device)
 
     def weight_bytes(self, stored: str) -> float:
         """What `pack` keeps for one parameter that is stored in this number format."""

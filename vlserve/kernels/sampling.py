@@ -23,6 +23,13 @@ RUN = 256  # the run of this many ids is found first, then the id within it
 MINUS_INFINITY_BITS = np.float32(-np.inf).view(np.uint32)
 
 
+def row_sums(logits: Tensor) -> Tensor:
+    if not logits.is_cpu:
+        return logits.sum(1)
+    with np.errstate(all="ignore"):  # torch would wake its threads, which takes longer than a row
+        return torch.from_numpy(logits.numpy().sum(1))
+
+
 def penalize(
     logits: Tensor,
     counts: Tensor,

@@ -156,8 +156,7 @@ class Tower(ABC):
         expected = (grid.t, grid.h * merge * patch, grid.w * merge * patch)
         if (-(-pixels.frames // depth), pixels.height, pixels.width) != expected:
             raise ValueError(f"{pixels} does not match {grid}")
-        # torch takes only writable memory, hence the copy.
-        frames = self.kernels.upload(np.frombuffer(pixels.data, np.uint8).copy())
+        frames = self.kernels.upload(np.frombuffer(pixels.data, np.uint8))
         frames = frames.view(pixels.frames, -1)
         if missing := grid.t * depth - pixels.frames:
             frames = torch.cat([frames, frames[-1:].expand(missing, -1)])

@@ -48,24 +48,26 @@ class Inputs:
 
 def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size: int) -> Inputs:
     """`states` holds each chunk's sequence."""
-    tables = np.zeros((len(chunks), max(len(state.blocks) for state in states)), np.int32)
     token_ids: list[int] = []
     sampled: list[int] = []
-    query_starts, lengths, unknown = [0], [], []
-    for row, (chunk, state) in enumerate(zip(chunks, states, strict=True)):
-        end, reach = chunk.start + chunk.count, chunk.start + chunk.count + len(chunk.draft)
-        if end > len(state.tokens) + 1 or len(state.blocks) * block_size < reach:
+    query_starts, lengths, unknown, rows = [0], [], [], 0
+    for chunk, state in zip(chunks, states, strict=True):
+        end, drafted = chunk.start + chunk.count, len(chunk.draft)
+        missing = end - len(state.tokens)
+        if missing > 1 or len(state.blocks) * block_size < end + drafted:
             raise ValueError(f"{chunk} reaches past its sequence's tokens or blocks")
         token_ids += state.tokens[chunk.start : end]
-        if end > len(state.tokens):
-            unknown.append((chunk.seq, len(token_ids)))
+        rows += chunk.count
+        if missing == 1:
+            unknown.append((chunk.seq, rows - 1))
             token_ids.append(0)
         if chunk.sample:
-            sampled += range(len(token_ids) - 1, len(token_ids) + len(chunk.draft))
+            sampled += range(rows - 1, rows + drafted)
         token_ids += chunk.draft
-        tables[row, : len(state.blocks)] = state.blocks
-        query_starts.append(len(token_ids))
-        lengths.append(reach)
+        rows += drafted
+        query_starts.append(rows)
+        lengths.append(end + drafted)
+    tables = _padded([state.blocks.tobytes() for state in states])
     batch = HostBatch(np.array(query_starts, np.int32), np.array(lengths, np.int32), tables)
 
     owners, indices = _places(batch)
@@ -92,6 +94,13 @@ def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size
         state_slots=np.array(state_slots, np.int32) if state_slots else None,
         unknown=unknown,
     )
+
+
+def _padded(tables: list[bytes]) -> NDArray[np.int32]:
+    """Joining bytes takes a third of the time of filling in an array's rows."""
+    width = max(map(len, tables))
+    joined = bytearray().join([table.ljust(width, b"\0") for table in tables])
+    return np.frombuffer(joined, np.int32).reshape(len(tables), -1)
 
 
 def _places(batch: HostBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

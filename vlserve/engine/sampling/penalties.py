@@ -38,26 +38,27 @@ class Penalties:
     def apply(self, logits: Tensor, turns: Sequence[Turn], token_ids: Tensor) -> None:
         """`token_ids` are the step's inputs."""
         vocabulary = logits.shape[1]
-        rows, amounts, places, counted = [], [], [], []
+        rows: list[int] = []  # flat, which numpy reads faster than tuples
+        amounts: list[float] = []
+        places, counted = [], []
         for turn in turns:
-            known = max(turn.index - 1, 0)
+            known = turn.index - 1 if turn.index else 0
             tally = self._tallies.get(turn.state)
             if tally is None or tally.counted > known:
                 tally = self._begin(turn.state, turns)
-            start = tally.slot * vocabulary
-            places += [start + token for token in turn.state.output(known, tally.counted)]
+            for token in turn.state.output(known, tally.counted):
+                places.append(tally.slot * vocabulary + token)
             counted.append((tally, known))
             uncounted = turn.place + 1 - (turn.index - known)
             for depth in range(1 + len(turn.draft)):
-                rows.append((turn.row + depth, tally.slot, uncounted, turn.place + depth + 1))
-                amounts.append(tally.amounts)
+                rows += (turn.row + depth, tally.slot, uncounted, turn.place + depth + 1)
+                amounts += tally.amounts
         self._add(self._counts.view(-1), places, PER_USE)
         # Only now: a step that runs out of memory before this point comes again.
         for tally, known in counted:
             tally.counted = known
-        self._kernels.penalize(
-            logits, self._counts, token_ids, np.array(rows, np.int32), np.array(amounts)
-        )
+        tables = np.array(rows, np.int32).reshape(-1, 4), np.array(amounts).reshape(-1, 3)
+        self._kernels.penalize(logits, self._counts, token_ids, *tables)
 
     def _begin(self, state: SequenceState, turns: Sequence[Turn]) -> _Tally:
         """The slot is a free one, or else that of a sequence outside this step."""

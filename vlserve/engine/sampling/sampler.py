@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor, cat
+from msgspec import structs
+from torch import Tensor, cat, empty
 
 from vlserve.engine.sampling.bans import Bans, Mask, all_tokens
 from vlserve.engine.sampling.grammar import Grammars
@@ -14,11 +15,13 @@ from vlserve.engine.sampling.penalties import Penalties
 from vlserve.engine.sampling.turn import Turn
 from vlserve.engine.sequence import SequenceState
 from vlserve.kernels.reference import Kernels
+from vlserve.kernels.sampling import row_sums
 from vlserve.messages import Sample
 
 # Always this many: which of two equal alternatives is listed must not depend on other rows.
 ALTERNATIVES = 20
-GREEDY = (0.0, 0.0, 0, 1.0, 0.0)
+GREEDY = (0.0, 0.0, 0.0, 1.0, 0.0)
+_NOTHING = empty(0)
 
 
 class Drawn(NamedTuple):
@@ -49,8 +52,9 @@ class Sampler:
 
     def draw(self, logits: Tensor, turns: Sequence[Turn], token_ids: Tensor) -> Drawn:
         """Never waits for the device. Overwrites `logits`. `token_ids` are the step's inputs."""
-        sums = logits.sum(1)
-        masks = self._masks([turn for turn in turns if turn.state.restricted])
+        sums = row_sums(logits)
+        restricted = [turn for turn in turns if turn.state.restricted]
+        masks = self._masks(restricted) if restricted else {}
         asked = [row for t in turns if t.state.params.logprobs is not None for row in _rows(t)]
         logprobs = self._select(logits, asked).log_softmax(1) if asked else None
         if penalized := [turn for turn in turns if turn.state.penalized]:
@@ -61,7 +65,7 @@ class Sampler:
             self._kernels.mask(logits, np.array([*masks], np.int32), np.array([*masks.values()]))
         tokens = self._kernels.draw(logits, _knobs(turns, len(logits)))
         if logprobs is None:
-            return Drawn(tokens, sums, tokens[:0], sums[:0])
+            return Drawn(tokens, sums, _NOTHING, _NOTHING)
         likeliest = logprobs.topk(min(ALTERNATIVES, logits.shape[1])).indices
         ids = cat([self._select(tokens, asked)[:, None], likeliest], dim=1)
         return Drawn(tokens, sums, ids, logprobs.gather(1, ids))
@@ -104,29 +108,29 @@ def read_samples(drawn: Drawn, turns: Sequence[Turn]) -> list[list[Sample]]:
     A later row that is not finite is left out too: the next step meets it, if it is real.
     """
     tokens, finite = drawn.tokens.tolist(), np.isfinite(drawn.sums.numpy()).tolist()
-    ids, logprobs, reported = drawn.ids.tolist(), drawn.logprobs.tolist(), 0
-    results = []
+    scored = list(zip(drawn.ids.tolist(), drawn.logprobs.tolist(), strict=True))
+    results, reported = [], 0
     for turn in turns:
-        row, count, samples = turn.row, turn.state.params.logprobs, []
-        if error := (turn.error if finite[row] else "non_finite"):
-            samples.append(Sample(turn.seq, 0, error=error))
-        for depth in range(0 if error else 1 + len(turn.draft)):
-            if depth and not (
-                tokens[row + depth - 1] == turn.draft[depth - 1] and finite[row + depth]
-            ):
+        row, count = turn.row, turn.state.params.logprobs
+        samples = [Sample(turn.seq, tokens[row])]
+        for guess in turn.draft:
+            if guess != tokens[row] or not finite[row + 1]:
                 break
-            token = tokens[row + depth]
-            done = depth == len(turn.draft) and turn.forced[:1] == (token,)
-            forced = turn.forced[1:] if done else ()
-            if count is None:
-                samples.append(Sample(turn.seq, token, forced=forced))
-            else:
-                own, *top = zip(ids[reported + depth], logprobs[reported + depth], strict=True)
-                top.sort(key=lambda pair: (-pair[1], pair[0]))
-                samples.append(Sample(turn.seq, token, own[1], tuple(top[:count]), forced=forced))
-        reported += 0 if count is None else 1 + len(turn.draft)
-        results.append(samples)
+            row += 1
+            samples.append(Sample(turn.seq, tokens[row]))
+        if turn.forced and len(samples) > len(turn.draft) and turn.forced[0] == tokens[row]:
+            samples[-1] = structs.replace(samples[-1], forced=turn.forced[1:])
+        if count is not None:
+            samples = [_scored(s, *scored[at], count) for at, s in enumerate(samples, reported)]
+            reported += 1 + len(turn.draft)
+        error = turn.error if finite[turn.row] else "non_finite"
+        results.append([Sample(turn.seq, 0, error=error)] if error else samples)
     return results
+
+
+def _scored(sample: Sample, ids: list[int], logprobs: list[float], count: int) -> Sample:
+    top = sorted(zip(ids[1:], logprobs[1:], strict=True), key=lambda pair: (-pair[1], pair[0]))
+    return structs.replace(sample, logprob=logprobs[0], top=tuple(top[:count]))
 
 
 def _rows(turn: Turn) -> range:
@@ -134,10 +138,11 @@ def _rows(turn: Turn) -> range:
 
 
 def _knobs(turns: Sequence[Turn], rows: int) -> np.ndarray:
-    knobs = [GREEDY] * rows
+    knobs, width = list(GREEDY * rows), len(GREEDY)
     for turn in turns:
         p = turn.state.params
         if p.temperature and p.top_k != 1:
-            for index, row in enumerate(_rows(turn), turn.index):
-                knobs[row] = (p.temperature, p.min_p, p.top_k, p.top_p, uniform(p.seed, index))
-    return np.array(knobs)
+            for depth in range(1 + len(turn.draft)):
+                at, number = (turn.row + depth) * width, uniform(p.seed, turn.index + depth)
+                knobs[at : at + width] = p.temperature, p.min_p, p.top_k, p.top_p, number
+    return np.array(knobs).reshape(rows, width)

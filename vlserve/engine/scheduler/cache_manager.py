@@ -70,8 +70,9 @@ class CacheManager:
         """Tokens [start, stop) are safely in the sequence's blocks."""
         seq.computed = stop
         self.states.commit(seq, start, stop)
-        if self.prefix_caching:
-            for index in range(start // self.block_size, stop // self.block_size):
+        first, full = start // self.block_size, stop // self.block_size
+        if self.prefix_caching and first < full:
+            for index in range(first, full):
                 self.pool.publish(seq.blocks[index], seq.key(index))
 
     def preempt(self, seq: Sequence) -> None:

@@ -182,8 +182,8 @@ class Scheduler:
         for seq in seqs:
             if not seq.decoding:
                 prompts.append(seq)
-            elif seq.length < seq.limit:
-                self._run(seq, seq.length, plan)
+            elif (length := seq.length) < seq.limit:
+                self._run(seq, length, plan)
         return prompts
 
     def _prefill(self, seq: Sequence, plan: _Plan) -> bool:
@@ -215,7 +215,7 @@ class Scheduler:
         start, count, sample = seq.planned, stop - seq.planned, stop == seq.length
         kept, blocks = seq.announce_blocks()
         plan.chunks.append(
-            Chunk(seq.id, start, count, blocks, sample, seq.cached, state, kept, score=seq.scoring)
+            Chunk(seq.id, start, count, blocks, sample, seq.cached, state, kept, (), seq.scoring)
         )
         plan.tokens -= count
         seq.planned, seq.cached = stop, 0

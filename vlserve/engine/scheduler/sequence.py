@@ -21,6 +21,7 @@ class Sequence:
         self.rank = (submit.background, submit.seq)  # the lower one goes first, in everything
         self.prompt, self.params = submit.prompt, submit.params
         self.spans = submit.prompt.spans
+        self.images_end = self.spans[-1].end if self.spans else 0
         self.prompt_length = len(submit.prompt.token_ids)
         self.tokens = [*submit.prompt.token_ids, *submit.output]
         self.stop_tokens = frozenset(submit.params.stop_token_ids)
@@ -52,7 +53,7 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         """One token is left to run, and it needs no image."""
-        return self.length - self.planned <= 1 and self.next_span() is None
+        return self.images_end <= self.planned >= len(self.tokens) + self.drawing - 1
 
     @property
     def scoring(self) -> bool:
@@ -84,9 +85,7 @@ class Sequence:
         return ((i, span) for i, span in enumerate(self.spans) if span.end > self.planned)
 
     def next_span(self) -> ImageSpan | None:
-        if not self.spans or self.spans[-1].end <= self.planned:
-            return None
-        return next(self.spans_ahead())[1]
+        return next(self.spans_ahead())[1] if self.planned < self.images_end else None
 
     def key(self, block: int) -> bytes:
         """Names a full block by all that its keys and values depend on: the whole prefix."""

@@ -68,13 +68,15 @@ def _attend_pages(
     return out / total[:, None], peak + tl.log2(total)
 
 
-@triton.jit(do_not_specialize=["query_starts", "lengths", "tables", "table_stride", "seqs"])
+@triton.jit(
+    do_not_specialize=["query_starts", "lengths", "tables", "table_stride", "seqs", "shortest"]
+)
 def paged_prefill(
-    queries, keys, values, output, query_starts, lengths, tables, table_stride, seqs, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    PAGE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHORTEST: tl.constexpr,
+    queries, keys, values, output, query_starts, lengths, tables, table_stride, seqs, shortest,
+    scale, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    PAGE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (tiles, key heads). Serves the sequences that have at least SHORTEST queries.
+    """Grid: (tiles, key heads). Serves the sequences that have at least `shortest` queries.
 
     Key tiles start at multiples of COLUMNS, so a token's sums do not depend on its chunk.
     """
@@ -83,7 +85,7 @@ def paged_prefill(
     kv_head = tl.program_id(1)
     seq, start, stop, first = locate(query_starts, seqs, tile, GROUP, ROWS)
     count = stop - start
-    if (first >= count * GROUP) | (count < SHORTEST):
+    if (first >= count * GROUP) | (count < shortest):
         return
     rows = first + tl.arange(0, ROWS)
     dims = tl.arange(0, PADDED)
@@ -165,15 +167,15 @@ def merge_decode(
 
 
 @triton.jit
-def _load_part(base, rows, live, STRIDE: tl.constexpr, dims, DIM: tl.constexpr):
-    offsets = rows.to(tl.int64)[:, None] * STRIDE + dims[None, :]
+def _load_part(base, rows, live, stride, dims, DIM: tl.constexpr):
+    offsets = rows.to(tl.int64)[:, None] * stride + dims[None, :]
     return tl.load(base + offsets, live[:, None] & (dims < DIM)[None, :], 0.0)
 
 
 @triton.jit(do_not_specialize=["starts", "runs"])
 def vision(
-    queries, keys, values, output, starts, runs, scale,
-    QK_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
+    queries, keys, values, output, starts, runs, scale, qk_stride,
+    V_STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
     MAIN: tl.constexpr, TAIL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles, heads). Full attention within each run.
@@ -186,21 +188,21 @@ def vision(
     head = tl.program_id(1) * DIM
     rows = start + first + tl.arange(0, ROWS)
     main = tl.arange(0, MAIN)
-    q = _load_part(queries + head, rows, rows < stop, QK_STRIDE, main, DIM)
+    q = _load_part(queries + head, rows, rows < stop, qk_stride, main, DIM)
     out = tl.zeros([ROWS, MAIN], tl.float32)
     if TAIL:
         tail = MAIN + tl.arange(0, TAIL)
-        q_tail = _load_part(queries + head, rows, rows < stop, QK_STRIDE, tail, DIM)
+        q_tail = _load_part(queries + head, rows, rows < stop, qk_stride, tail, DIM)
         out_tail = tl.zeros([ROWS, TAIL], tl.float32)
     peak = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     for column in range(start, stop, COLUMNS):
         columns = column + tl.arange(0, COLUMNS)
         live = columns < stop
-        k = _load_part(keys + head, columns, live, QK_STRIDE, main, DIM)
+        k = _load_part(keys + head, columns, live, qk_stride, main, DIM)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if TAIL:
-            k_tail = _load_part(keys + head, columns, live, QK_STRIDE, tail, DIM)
+            k_tail = _load_part(keys + head, columns, live, qk_stride, tail, DIM)
             scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
         scores = tl.where(live[None, :], scores, float("-inf"))
         weights, decay, peak, total = _softmax_step(scores, peak, total, scale)

@@ -1,5 +1,6 @@
 """What the GPU back ends share, and all that the runner needs to know of them."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class GpuKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.replaced: set[str] = set()
+        self._pins = device.type == "cuda"
         # cuBLAS may split a long product, and by default adds up the pieces in 16 bits.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -51,8 +53,7 @@ class GpuKernels(Kernels):
 
         torch pools pinned blocks, and hands one out again only after every copy from it has ended.
         """
-        dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
-        staged = torch.empty(array.shape, dtype=dtype, pin_memory=self.device.type == "cuda")
+        staged = torch.empty(array.shape, dtype=_torch_dtype(array.dtype), pin_memory=self._pins)
         staged.numpy()[...] = array
         return staged
 
@@ -74,3 +75,8 @@ class GpuKernels(Kernels):
         `blocks` is the longest block table. A graph of that decode stays valid provided that
         `prepare` is called before each replay.
         """
+
+
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype

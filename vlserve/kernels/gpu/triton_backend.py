@@ -188,9 +188,9 @@ class TritonKernels(GpuKernels):
         self.launch(
             attention.paged_prefill, (tokens * group // rows + seqs, kv_heads),
             q, *self._readable(cache), out, batch.query_starts, batch.lengths,
-            batch.block_tables, batch.block_tables.stride(0), seqs, _scale(dim),
+            batch.block_tables, batch.block_tables.stride(0), seqs, shortest, _scale(dim),
             KV_HEADS=kv_heads, GROUP=group, DIM=dim, PADDED=padded, PAGE=cache.block_size,
-            ROWS=rows, COLUMNS=columns, SHORTEST=shortest,
+            ROWS=rows, COLUMNS=columns,
             num_warps=8 if rows == 128 else 4, num_stages=3,
         )  # fmt: skip
 
@@ -246,7 +246,7 @@ class TritonKernels(GpuKernels):
         self.launch(
             attention.vision, (tokens // rows + runs, heads),
             qk[:, 0], qk[:, 1], qkv[:, 2], out, self.upload(np.array(starts, np.int32)), runs,
-            _scale(dim), QK_STRIDE=qk.shape[1] * heads * dim, V_STRIDE=3 * heads * dim,
+            _scale(dim), qk.shape[1] * heads * dim, V_STRIDE=3 * heads * dim,
             HEADS=heads, DIM=dim, MAIN=main, TAIL=tail, ROWS=rows, COLUMNS=columns,
             num_warps=8 if rows == 128 else 4, num_stages=2,
         )  # fmt: skip
