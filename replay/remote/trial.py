@@ -71,8 +71,7 @@ class Bench:
     def body(self, request: Request) -> dict[str, Any]:
         """As it is sent."""
         body = bodies.join(request, self.file)
-        if self._model or not any(card["id"] == body.get("model") for card in self.engine.cards):
-            body["model"] = self._model or self.engine.cards[0]["id"]
+        body["model"] = self._model or self.engine.model_for(body.get("model"))
         if request.seed is not None:
             body["seed"] = request.seed
         if self.engine.counters is None and streams_alike(body):

@@ -15,14 +15,13 @@ from msgspec import structs
 from vlserve.config import Settings
 from vlserve.errors import ApiError, UsageError, invalid
 from vlserve.gateway.address import Address
-from vlserve.gateway.continuation import LIMITS
 from vlserve.gateway.engine import Engine, Fault
 from vlserve.gateway.fleet import Fleet
 from vlserve.gateway.history import as_traffic
 from vlserve.gateway.media import MediaScreen
 from vlserve.gateway.passage import Passage
 from vlserve.gateway.placeholders import find_placeholders, refuse_typed
-from vlserve.gateway.relay import Relay
+from vlserve.gateway.relay import Relay, for_one_token
 from vlserve.gateway.ticket import Ticket, Upstream
 from vlserve.http.exchange import Receive, Scope, Send, body_of, send_json
 from vlserve.journal import bodies
@@ -126,15 +125,14 @@ class GatewayBackend(Backend):
                 self._fleet.withdraw(relay, task)
 
     async def tokenize(self, request: Request) -> Json:
-        """Engines count in ways of their own, but each tells the usage of a one-token answer."""
-        body = {k: v for k, v in request.body.items() if k not in LIMITS} | {"max_tokens": 1}
+        brief = structs.replace(request, body=for_one_token(request.body), stream=False)
         counted = {"count": 0}
 
         async def take(event: Event) -> None:
             if isinstance(event, Usage):
                 counted["count"] = event.prompt_tokens
 
-        await self.generate(structs.replace(request, body=body, stream=False), take)
+        await self.generate(brief, take)
         return counted
 
     async def pass_on(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:

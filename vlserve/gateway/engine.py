@@ -82,6 +82,10 @@ class Engine:
     def last_lines(self) -> str:
         return "\n".join(line[:500] for line in self.output.splitlines()[-LOGGED_LINES:])
 
+    def model_for(self, name: object) -> object:
+        """A name that it lists, such as an adapter's, is kept. Any other means its model."""
+        return name if any(card["id"] == name for card in self.cards) else self.cards[0]["id"]
+
     async def start(self) -> None:
         """Returns when it has answered a probe. Raises `UsageError` if it never will."""
         self.watchdog = Watchdog(self.watchdog.timeout)
@@ -160,7 +164,7 @@ class Engine:
             except Broken as error:
                 self.problem = str(error)
             except ApiError as error:
-                self.problem = f"it answers {error.status}: {error.message}"
+                self.problem = f"it answers {error.status}: {error.message.rstrip('.')}"
                 if error.status in (401, 403):
                     raise UsageError(f"{self.url} wants a valid API key: {self.problem}") from None
                 errors += error.status not in (429, 502, 503, 504)

@@ -72,12 +72,21 @@ class Relay(Ticket):
         if not self._delivered:
             self.position, self._stops = 0, self._own_stops(upstream.engine)
         self._resumed_at, self._held, self._usage = self.position, [], None
+        if self.position and not self._delivered.prompt_tokens:
+            await self._count_prompt(upstream)
         limit = self._request.sampling.max_tokens
         if limit and self.position >= limit and not self._delivered.finished:
             self._give(Delta(0, finish="length"))
         if len(self._delivered.finished) < self.choices:
             await self._ask(upstream, flight)
         self._conclude()
+
+    async def _count_prompt(self, upstream: Upstream) -> None:
+        """For an engine that tells its usage only at the end: a continued prompt is longer."""
+        engine, endpoint = upstream.engine, self._request.endpoint
+        body = for_one_token(self._named(engine))
+        _, usage = chunks.read(decode(await engine.client.ask(endpoint, body)), body)
+        self._delivered.prompt_tokens = usage.prompt_tokens if usage else 0
 
     async def _ask(self, upstream: Upstream, flight: Flight) -> None:
         engine, endpoint = upstream.engine, self._request.endpoint
@@ -167,21 +176,18 @@ class Relay(Ticket):
         made = self.position or sum(map(_tokens, self._held))
         usage.completion_tokens = before + usage.completion_tokens if self._usage else made
         if before:
-            told = self._delivered.prompt_tokens
-            usage.prompt_tokens = told or max(0, usage.prompt_tokens - before)
+            usage.prompt_tokens = self._delivered.prompt_tokens
             usage.cached_tokens = min(usage.cached_tokens, usage.prompt_tokens)
             usage.extra = None  # its details are of the last attempt alone
         self.events.put_nowait(usage)
 
     def _body_for(self, engine: Engine) -> Json:
-        body, habits = dict(self._body), engine.habits
+        body, habits = self._named(engine), engine.habits
         if self.position:
             text = self._delivered.text
             body, given = continuation.continued(self._request, body, text, self.position)
             # An echo comes in one piece, so a text of one token could not be told from a repeat.
             self._echo = given if habits.echoes and self.position > 1 else ""
-        if not any(card["id"] == body.get("model") for card in engine.cards):
-            body["model"] = engine.cards[0]["id"]
         if self._stops:
             del body["stop"]
         options = body.pop("stream_options", None) or {}
@@ -191,6 +197,9 @@ class Relay(Ticket):
         elif "stream" in body:
             body["stream"] = False
         return body
+
+    def _named(self, engine: Engine) -> Json:
+        return self._body | {"model": engine.model_for(self._body.get("model"))}
 
     def _streams_on(self, engine: Engine) -> bool:
         """An engine that shows no counters can show its progress only in a stream."""
@@ -219,6 +228,12 @@ class Relay(Ticket):
         """Python's hash is keyed for each process, and takes a fraction of SHA-256's time."""
         work = {name: value for name, value in self._body.items() if name not in INCIDENTAL}
         return hash(msgspec.json.encode(work, order="sorted")).to_bytes(8, signed=True)
+
+
+def for_one_token(body: Json) -> Json:
+    """Engines count prompts in ways of their own, but each tells the usage of an answer."""
+    dropped = (*continuation.LIMITS, "stream", "stream_options")
+    return {k: v for k, v in body.items() if k not in dropped} | {"max_tokens": 1}
 
 
 def _tokens(delta: Delta) -> int:
