@@ -1,11 +1,9 @@
 """Real weights, a real photograph and real clients."""
 
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 
 import pytest
 import skimage.data
@@ -16,13 +14,12 @@ from tests.support.chats import image_part, user
 from tests.support.other_clients import Animal
 from tests.support.server import ROOT, SMOLVLM, Server
 
-# The interpreter of an environment with langchain-openai and litellm, if they are not in this one.
-CLIENTS_PYTHON = os.environ.get("VLSERVE_TEST_CLIENTS_PYTHON")
-
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    with Server(SMOLVLM, "--deterministic") as running:
+    with Server(
+        SMOLVLM, "--deterministic", "--mm-processor-kwargs", '{"detail": "low"}'
+    ) as running:
         yield running
 
 
@@ -33,7 +30,7 @@ def question():
 
 
 def test_a_streamed_answer_about_a_photograph_is_right(smolvlm, question):
-    stream = smolvlm.client.chat.completions.create(
+    stream = smolvlm.strict_client.chat.completions.create(
         model=SMOLVLM, messages=question, temperature=0, max_tokens=40, stream=True
     )
     choices = [chunk.choices[0] for chunk in stream]
@@ -50,7 +47,7 @@ def test_the_readmes_example_prints_the_answer_that_it_shows(smolvlm, monkeypatc
 
 def test_sampled_answers_parse(smolvlm, question):
     def parse(seed):
-        reply = smolvlm.client.chat.completions.parse(
+        reply = smolvlm.strict_client.chat.completions.parse(
             model=SMOLVLM, messages=question, response_format=Animal, seed=seed, max_tokens=200
         )
         return reply.choices[0].message.parsed
@@ -59,11 +56,9 @@ def test_sampled_answers_parse(smolvlm, question):
         assert [type(parsed) for parsed in pool.map(parse, range(4))] == [Animal] * 4
 
 
-@pytest.mark.parametrize("package", ["langchain_openai", "litellm"])
+@pytest.mark.parametrize("package", other_clients.CLIENTS)
 def test_other_clients_work_with_an_image_a_stream_and_a_schema(smolvlm, question, package):
-    if not CLIENTS_PYTHON and not find_spec(package):
-        pytest.skip(f"{package} is not installed, and VLSERVE_TEST_CLIENTS_PYTHON is not set")
-    program = [CLIENTS_PYTHON or sys.executable, "-P", other_clients.__file__]
+    program = [sys.executable, "-P", other_clients.__file__]
     result = subprocess.run(
         [*program, package, f"{smolvlm.url}/v1"],
         input=json.dumps(question),
