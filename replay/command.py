@@ -167,6 +167,11 @@ def show(source: Path, html: Path | None, as_json: bool) -> None:
 @click.option(
     "--last", type=COUNT, metavar="N", help="Run only the last N steps, which is quicker."
 )
+@click.option(
+    "--scheduler/--no-scheduler",
+    default=None,
+    help="Plan the steps again, or run the recorded ones. Default: whichever the fault needs.",
+)
 @click.option("--pdb", "debugger", is_flag=True, help="Stop in the debugger at the failing step.")
 @json_option
 def crash(source: Path, tries: int, as_json: bool, **flags: Any) -> None:
@@ -189,7 +194,12 @@ def crash(source: Path, tries: int, as_json: bool, **flags: Any) -> None:
 
 
 def _crash_in_steps(
-    bundle: Path, last: int | None, debugger: bool, as_json: bool, **engine: Any
+    bundle: Path,
+    last: int | None,
+    scheduler: bool | None,
+    debugger: bool,
+    as_json: bool,
+    **engine: Any,
 ) -> None:
     from replay.bundles import read_bundle
     from replay.crash.machine import Overrides
@@ -199,8 +209,8 @@ def _crash_in_steps(
         raise UsageError("--pdb needs the terminal, so it takes no --json")
     recorded = read_bundle(bundle)
     if debugger:
-        raise SystemExit(int(debug(recorded, Overrides(**engine), last, _progress)))
-    result = repeat(recorded, Overrides(**engine), last, _progress)
+        raise SystemExit(int(debug(recorded, Overrides(**engine), last, _progress, scheduler)))
+    result = repeat(recorded, Overrides(**engine), last, _progress, scheduler)
     _show(result, as_json)
     if result.other is not None:
         raise UsageError(f"another fault ended the run: {result.other}")

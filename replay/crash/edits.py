@@ -40,6 +40,14 @@ def _work_of(bundle: Bundle, seqs: Collection[int], numbers: Iterator[int]) -> l
     return steps
 
 
+def between_steps(bundle: Bundle) -> Bundle:
+    """As the record of a fault in no one step, whose edits keep the requests that never ran."""
+    fault = bundle.manifest.fault
+    phase = "between" if fault.phase == "step" else fault.phase
+    fault = structs.replace(fault, phase=phase, steps=())
+    return replace(bundle, manifest=structs.replace(bundle.manifest, fault=fault))
+
+
 def until(bundle: Bundle, index: int) -> Bundle:
     return _tidy(bundle, [step for step in bundle.steps if step.index <= index])
 
@@ -149,9 +157,11 @@ def _unused_blocks(bundle: Bundle) -> Iterator[int]:
 
 
 def _tidy(bundle: Bundle, steps: list[Step]) -> Bundle:
-    """Drop empty steps, and whatever no step names."""
+    """Drop empty steps and, if the fault was in a step, whatever no step names."""
     steps = [step for step in steps if step.encodes or step.chunks]
     seqs = set[int]().union(*(step.seqs for step in steps))
+    if bundle.manifest.fault.phase != "step":
+        seqs |= bundle.sequences.keys()
     sequences = {seq: sequence for seq, sequence in bundle.sequences.items() if seq in seqs}
     keys = {sequence.request for sequence in sequences.values()}
     fault = bundle.manifest.fault

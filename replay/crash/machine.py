@@ -25,6 +25,7 @@ HONOURED = (
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",
+    "enable_prefix_caching",
     "kv_cache_dtype",
     "kv_cache_memory_bytes",
     "gpu_memory_utilization",

@@ -12,7 +12,7 @@ from replay.crash.machine import Overrides
 from replay.crash.repeat import Progress, explain_absence
 from replay.crash.report import OUT_OF_TIME, Minimized, Sizes, report_files
 from replay.crash.rig import Rig
-from replay.crash.search import Search
+from replay.crash.search import Search, search_for
 from replay.crash.shrink import shrink_requests
 from replay.output import require_unused, writing
 from vlserve.errors import UsageError
@@ -39,7 +39,7 @@ def minimize(
     with Rig(choices, checkpoint, choices[0].watchdog_timeout) as rig:
         # A slow step can pass for a hang in a hasty search, and then a patient one follows.
         for hasty in (True, False):
-            search = Search(bundle, rig, seconds, hasty)
+            search = search_for(bundle)(bundle, rig, seconds, hasty)
             progress(f"Looking for the requests at fault among {len(bundle.requests)}")
             if not search.isolate():
                 other = f"; the run ends in {search.other} instead" if search.other else ""
@@ -71,7 +71,8 @@ def _finished(search: Search) -> Bundle:
     failure = Failure(
         kind=seen.kind,
         detail=seen.detail,
-        steps=fault.steps or (seen.step,),
+        phase=fault.phase,
+        steps=() if search.plans else fault.steps or (seen.step,),
         seqs=fault.seqs if seen.kind == "non_finite" else tuple(bundle.sequences),
     )
     # The other settings name the operator's folders and hosts.

@@ -9,8 +9,9 @@ from replay.crash import edits, machine, worker
 from replay.crash.faults import Observed
 from replay.crash.machine import Overrides
 from replay.crash.rig import Rig
+from replay.crash.schedule import Playback, Schedule, write_schedule
 from replay.crash.script import Launch, write_script
-from replay.crash.search import Search
+from replay.crash.search import Search, search_for
 from vlserve.config import Settings
 from vlserve.engine.interface import Runner, load_runner
 from vlserve.engine.reporter import last_words
@@ -50,6 +51,8 @@ class Result:
             lines.append(f"Not reproduced: {self.recorded.kind} ({self.recorded.detail})")
         else:
             when = "while rebuilding the caches for" if self.observed.rebuilding else "in"
+            if self.observed.kind in ("stall", "starvation") or self.recorded.phase != "step":
+                when = "after"
             lines.append(f"Reproduced {when} step {self.observed.step}: {self.observed}")
             lines.append(f"Requests at fault: {', '.join(self.request_ids) or 'none'}")
         return "\n".join(lines)
@@ -62,19 +65,25 @@ class _Debugger(pdb.Pdb):
         raise KeyboardInterrupt
 
 
-def repeat(bundle: Bundle, asked: Overrides, last: int | None, progress: Progress) -> Result:
+def repeat(
+    bundle: Bundle,
+    asked: Overrides,
+    last: int | None,
+    progress: Progress,
+    scheduler: bool | None = None,
+) -> Result:
     fault = bundle.manifest.fault
     checkpoint = machine.find_checkpoint(bundle, asked.model)
     choices = machine.settings_to_try(bundle, checkpoint, asked)
     progress(f"Loading {checkpoint.name}")
     with Rig(choices, checkpoint, choices[0].watchdog_timeout) as rig:
-        search = Search(_window(bundle, last), rig)
+        search = search_for(bundle, scheduler)(bundle, rig)
+        search.best = _window(search.best, last)
         differences = machine.differences(bundle, checkpoint, rig.capacity)
         notes = [f"The recorded settings do not work here: {why}" for why in rig.refusals[:1]]
-        if write_script(search.best, rig.capacity).renumbered:
-            then, now = bundle.manifest.limits.num_blocks, rig.capacity.num_blocks
-            differences.append(f"cache blocks: {then} then, {now} now, so they are renumbered")
-        progress(f"Running {len(search.best.steps)} steps of {len(search.best.requests)} requests")
+        differences += _smaller_cache(search, rig)
+        work = "the scheduler on" if search.plans else f"{len(search.best.steps)} steps of"
+        progress(f"Running {work} {len(search.best.requests)} requests")
         if not search.confirm():
             return Result(
                 fault, None, search.other, [], differences, notes + explain_absence(bundle)
@@ -88,24 +97,57 @@ def repeat(bundle: Bundle, asked: Overrides, last: int | None, progress: Progres
         return Result(fault, observed, None, ids, differences, notes)
 
 
+def _smaller_cache(search: Search, rig: Rig) -> list[str]:
+    then, now = search.best.manifest.limits.num_blocks, rig.capacity.num_blocks
+    fact = f"cache blocks: {then} then, {now} now"
+    if search.plans:
+        return [fact] if now < then else []
+    renumbered = write_script(search.best, rig.capacity).renumbered
+    return [f"{fact}, so they are renumbered"] if renumbered else []
+
+
 def explain_absence(bundle: Bundle) -> list[str]:
     fault = bundle.manifest.fault
     if fault.kind == "death" and "SIGKILL" in fault.detail:
         return ["SIGKILL comes from outside the engine, most often from the OOM killer."]
-    if fault.kind in ("stall", "starvation") or not fault.steps:
-        return [
-            "The fault struck outside any step, and steps are run here with no scheduler. "
-            "`vlserve replay run BUNDLE --url URL` sends the same requests to a server."
-        ]
+    if search_for(bundle).plans and bundle.steps and bundle.steps[0].index > 1:
+        return [f"What the scheduler did before step {bundle.steps[0].index} is not on record."]
     return []
 
 
-def debug(bundle: Bundle, asked: Overrides, last: int | None, progress: Progress) -> bool:
+def debug(
+    bundle: Bundle,
+    asked: Overrides,
+    last: int | None,
+    progress: Progress,
+    scheduler: bool | None = None,
+) -> bool:
     """Run in this process, and stop at the failing step. True if that step then failed."""
     checkpoint = machine.find_checkpoint(bundle, asked.model)
     progress(f"Loading {checkpoint.name}")
     runner = _load(machine.settings_to_try(bundle, checkpoint, asked), checkpoint)
-    bundle = _window(bundle, last)
+    try:
+        if search_for(bundle, scheduler).plans:
+            bundle = _window(edits.between_steps(bundle), last)
+            return _debug_scheduler(runner, write_schedule(bundle, runner.capacity), progress)
+        return _debug_steps(runner, _window(bundle, last), progress)
+    except UsageError:
+        raise
+    except Exception as error:
+        progress(last_words(error).stack)
+        pdb.post_mortem(error.__traceback__)
+        return True
+
+
+def _debug_scheduler(runner: Runner, schedule: Schedule, progress: Progress) -> bool:
+    playback = Playback(runner, schedule, lambda _: None)
+    if fault := playback.run():
+        progress(f"Reproduced: {fault.kind} ({fault.detail}). This is the loop's next turn.")
+        _Debugger().runcall(playback.engine.step)
+    return fault is not None
+
+
+def _debug_steps(runner: Runner, bundle: Bundle, progress: Progress) -> bool:
     script = write_script(bundle, runner.capacity)
     failing = bundle.manifest.fault.steps or [launch.recorded for launch in script.launches[-1:]]
     events: list[worker.Event] = []
@@ -117,12 +159,7 @@ def debug(bundle: Bundle, asked: Overrides, last: int | None, progress: Progress
         progress(f"Step {launch.recorded} is the one that failed; `c` runs it.")
         _Debugger().runcall(runner.launch, launch.step)
 
-    try:
-        worker.play(runner, script, events.append, start)
-    except Exception as error:
-        progress(last_words(error).stack)
-        pdb.post_mortem(error.__traceback__)
-        return True
+    worker.play(runner, script, events.append, start)
     return any(isinstance(event, worker.NonFinite) for event in events)
 
 

@@ -14,8 +14,9 @@ from typing import Self
 from msgspec import msgpack
 
 from replay.crash.faults import Observed, place
+from replay.crash.schedule import Schedule
 from replay.crash.script import Script
-from replay.crash.worker import Began, Ended, Event, NonFinite, Reached
+from replay.crash.worker import Began, Ended, Event, NonFinite, Reached, Stuck
 from vlserve.children import import_path
 from vlserve.config import Settings
 from vlserve.errors import UsageError
@@ -48,7 +49,7 @@ class _Child:
         self._decoder = msgpack.Decoder(Event)
         self.send(start)
 
-    def send(self, message: Start | Script) -> None:
+    def send(self, message: Start | Script | Schedule) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` reports the death.
             self.connection.send_bytes(msgpack.encode(message))
 
@@ -104,7 +105,7 @@ class Rig:
     def __exit__(self, *_: object) -> None:
         self._unload()
 
-    def run(self, script: Script, known_hang: str = "") -> Observed | None:
+    def run(self, script: Script | Schedule, known_hang: str = "") -> Observed | None:
         """None if all went well. A hang where the stack `known_hang` is takes no full timeout."""
         child = self._child or self._load()
         stale = child.used
@@ -143,7 +144,7 @@ class Rig:
             self._child = None
 
     def _watch(
-        self, child: _Child, script: Script, known: tuple[str, str] | None
+        self, child: _Child, script: Script | Schedule, known: tuple[str, str] | None
     ) -> Observed | None:
         child.send(script)
         began = child.receive(LOAD_SILENCE)
@@ -162,6 +163,8 @@ class Rig:
                     position, step_began = event.position, time.monotonic()
                 case NonFinite():
                     position, found = event.position, ("non_finite", "non-finite logits", "")
+                case Stuck(fault):
+                    found = (fault.kind, fault.detail, "")
                 case Crashed():
                     found = ("exception", event.error, event.stack)
                 case str():
@@ -176,6 +179,8 @@ class Rig:
             event = child.receive(EXIT_WAIT)
         if event is None:
             self._unload()
+        if isinstance(script, Schedule):
+            return Observed(*found, position)
         launch = script.launches[position]
         return Observed(*found, launch.recorded, launch.rebuild)
 

@@ -86,7 +86,7 @@ class _Writer:
         self._capacity = capacity
         tables = (chunk.blocks for step in bundle.steps for chunk in step.chunks)
         self._blocks = _Blocks(set().union(*tables), capacity)
-        self._submits = {seq: _submit(bundle, s) for seq, s in bundle.sequences.items()}
+        self._submits = {seq: submission(bundle, s) for seq, s in bundle.sequences.items()}
         self._hits = {seq: sequence.cached for seq, sequence in bundle.sequences.items()}
         hits = {(c.seq, c.cached) for step in bundle.steps for c in step.chunks}
         self._states = States(capacity.state_slots, self._submits, hits | self._hits.items())
@@ -248,9 +248,10 @@ class _Writer:
         return tuple(dict.fromkeys(evict))
 
 
-def _submit(bundle: stored.Bundle, sequence: stored.Sequence) -> Submit:
+def submission(bundle: stored.Bundle, sequence: stored.Sequence) -> Submit:
     params = convert(sequence.sampling, SamplingParams, from_attributes=True)
-    return Submit(sequence.seq, bundle.prompt(sequence), params, sequence.output)
+    prompt, output = bundle.prompt(sequence), sequence.output
+    return Submit(sequence.seq, prompt, params, output, sequence.background, sequence.isolated)
 
 
 def _length(submit: Submit) -> int:

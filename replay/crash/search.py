@@ -1,6 +1,7 @@
 """Find the least part of a bundle in which its fault still comes back."""
 
 import math
+import re
 import time
 
 from replay.crash import edits
@@ -8,12 +9,18 @@ from replay.crash.faults import Observed
 from replay.crash.machine import device_kind
 from replay.crash.reduce import reduce
 from replay.crash.rig import Rig
+from replay.crash.schedule import write_schedule
 from replay.crash.script import write_script
+from vlserve.errors import UsageError
 from vlserve.journal.bundle import Bundle
+
+_SCHEDULER_FILE = re.compile(r"/vlserve/(engine/scheduler|scheduling)/")  # now, and in version 1
 
 
 class Search:
-    """Holds the smallest bundle so far that fails in the recorded way."""
+    """Holds the smallest bundle so far whose steps fail in the recorded way."""
+
+    plans = False  # whether the scheduler runs
 
     def __init__(
         self, bundle: Bundle, rig: Rig, seconds: float = math.inf, hasty: bool = True
@@ -35,7 +42,7 @@ class Search:
 
     def attempt(self, bundle: Bundle | None) -> bool:
         """Whether this bundle fails in the same way. If so, it becomes the best."""
-        if bundle is None or not bundle.steps or self.out_of_time:
+        if bundle is None or not bundle.sequences or self.out_of_time:
             return False
         if self.observed is not None and bundle == self.best:
             return True
@@ -43,7 +50,7 @@ class Search:
 
     def confirm(self) -> bool:
         """Run the best bundle with the full timeout."""
-        return bool(self.best.steps) and self._run(self.best, hasty=False)
+        return bool(self.best.sequences) and self._run(self.best, hasty=False)
 
     def isolate(self) -> bool:
         """Leave the fewest requests and steps. False if the fault does not come back at all."""
@@ -85,7 +92,7 @@ class Search:
 
     def _run(self, bundle: Bundle, hasty: bool) -> bool:
         target = self.observed or self._recorded
-        if target.kind == "non_finite" and not bundle.manifest.fault.seqs:
+        if not bundle.steps or (target.kind == "non_finite" and not bundle.manifest.fault.seqs):
             return False
         self.trials += 1
         script = write_script(bundle, self._rig.capacity)
@@ -107,6 +114,42 @@ class Search:
             and seen.step in manifest.fault.steps
             and not seen.rebuilding
         )
+
+
+class SchedulerSearch(Search):
+    """Its steps are planned again. The recorded ones only tell when each request came and left."""
+
+    plans = True
+
+    def __init__(
+        self, bundle: Bundle, rig: Rig, seconds: float = math.inf, hasty: bool = True
+    ) -> None:
+        super().__init__(edits.between_steps(bundle), rig, seconds, hasty)
+
+    def _shorten(self, bundle: Bundle) -> bool:
+        return self.attempt(bundle)
+
+    def _run(self, bundle: Bundle, hasty: bool) -> bool:
+        target = self.observed or self._recorded
+        self.trials += 1
+        schedule = write_schedule(bundle, self._rig.capacity)
+        seen = self._rig.run(schedule, target.stack if hasty and target.kind == "hang" else "")
+        if seen is None or not seen.is_like(target):
+            self.other = seen
+            return False
+        self.best, self.observed = bundle, seen
+        return True
+
+
+def search_for(bundle: Bundle, scheduler: bool | None = None) -> type[Search]:
+    """By default, the scheduler runs for a fault that the recorded steps could not bring back."""
+    fault = bundle.manifest.fault
+    if scheduler is None:
+        outside_steps = fault.kind in ("stall", "starvation") or not fault.steps
+        scheduler = outside_steps or _SCHEDULER_FILE.search(bundle.stack) is not None
+    if scheduler and fault.kind == "non_finite":
+        raise UsageError("non-finite logits come back in the recorded steps: omit --scheduler")
+    return SchedulerSearch if scheduler else Search
 
 
 def _by_request(bundle: Bundle) -> list[list[int]]:

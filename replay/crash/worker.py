@@ -16,13 +16,14 @@ from typing import NoReturn
 
 from msgspec import Struct, msgpack
 
+from replay.crash.schedule import Playback, Schedule
 from replay.crash.script import Launch, Script
 from vlserve.children import follow_parent
 from vlserve.engine.fork import prepare_to_fork
 from vlserve.engine.interface import Runner, load_runner
 from vlserve.engine.reporter import last_words
 from vlserve.errors import UsageError
-from vlserve.messages import Crashed, Heartbeat, Ready, Refused, Start
+from vlserve.messages import Crashed, Fault, Heartbeat, Ready, Refused, Start
 
 HEARTBEAT_SECONDS = 0.02
 
@@ -32,7 +33,7 @@ class Began(Struct, tag=True):
 
 
 class Reached(Struct, tag=True):
-    """This launch of the script is about to run."""
+    """This launch of a script, or this step of a schedule, is about to run."""
 
     position: int
 
@@ -41,11 +42,15 @@ class NonFinite(Struct, tag=True):
     position: int
 
 
+class Stuck(Struct, tag=True):
+    fault: Fault
+
+
 class Ended(Struct, tag=True):
     code: int  # as in `Popen.returncode`
 
 
-Event = Ready | Refused | Heartbeat | Crashed | Began | Reached | NonFinite | Ended
+Event = Ready | Refused | Heartbeat | Crashed | Began | Reached | NonFinite | Stuck | Ended
 
 
 def play(
@@ -93,7 +98,7 @@ class _Worker:
         forks = prepare_to_fork(runner)
         self.send(Ready(runner.capacity, os.getpid()))
         while True:
-            script = msgpack.decode(self._connection.recv_bytes(), type=Script)
+            script = msgpack.decode(self._connection.recv_bytes(), type=Script | Schedule)
             if not forks:
                 self._play(runner, script)
                 self.send(Ended(0))
@@ -115,9 +120,12 @@ class _Worker:
         finally:
             os._exit(1)
 
-    def _play(self, runner: Runner, script: Script) -> None:
+    def _play(self, runner: Runner, script: Script | Schedule) -> None:
         self.send(Began(os.getpid()))
-        play(runner, script, self.send)
+        if isinstance(script, Script):
+            play(runner, script, self.send)
+        elif fault := Playback(runner, script, lambda step: self.send(Reached(step))).run():
+            self.send(Stuck(fault))
 
     def _tick(self) -> None:
         if time.monotonic() - self._last_sent > HEARTBEAT_SECONDS:

@@ -6,6 +6,7 @@ With `@N` it strikes as output token N is drawn; without, in the request's first
     segv, kill      a native crash; SIGKILL, as the OOM killer sends it
     hang            a step that never returns
     intake          an exception while the engine takes the request in
+    commit          an exception in the scheduler, as it takes the request's first token
     spin            the engine's loop runs and plans nothing
     starve          the scheduler passes this request over
     nan             the row reports non-finite logits
@@ -28,6 +29,7 @@ from pathlib import Path
 
 from tests.support import fake_runner
 from vlserve.engine.scheduler.scheduler import Scheduler
+from vlserve.engine.scheduler.sequence import Sequence
 from vlserve.messages import Sample
 from vlserve.supervisor.features import features_of
 
@@ -74,6 +76,10 @@ class Faulty:
             add(scheduler, submit)
 
         Scheduler.add = add_and_look
+        append = Sequence.append
+        Sequence.append = lambda seq, sample: (
+            planted() if self.faults[seq.id][0] == "commit" else append(seq, sample)
+        )
 
     def directive(self, prompt):
         found = re.search(

@@ -15,7 +15,7 @@ from vlserve.engine.core import Engine
 from vlserve.journal import bodies
 from vlserve.journal.flight import FlightRecorder
 from vlserve.journal.records import Choice, Outcome, Request
-from vlserve.messages import Abort, Step, Stepped, Submit
+from vlserve.messages import Abort, Aborted, Step, Stepped, Submit, Taking
 from vlserve.supervisor.generation import Origin
 
 CHAT = "/v1/chat/completions"
@@ -94,6 +94,10 @@ class RecordedEngine:
         if isinstance(message, Step):
             self.steps.append(message)
             self.recorder.planned(message)
+        elif isinstance(message, Taking):
+            self.recorder.taking(message.seq)
+        elif isinstance(message, Aborted):
+            self.recorder.aborted(message.seq)
         elif isinstance(message, Stepped):
             self.recorder.stepped(message)
             for seq, reason in message.finished:

@@ -43,7 +43,12 @@ class EngineBackend(Backend):
         self._preparer = await asyncio.to_thread(
             Preparer, settings, checkpoint, lambda kind: self.metrics.faults.labels(kind).inc()
         )
-        recorder = FlightRecorder(settings, checkpoint)
+        recorder = FlightRecorder(
+            settings,
+            checkpoint,
+            decode=lambda tokens: self._preparer.tokenizer.decode(tokens, False),
+            on_fault=lambda incident: self.on_fault(incident),  # which is set later
+        )
         self.supervisor = Supervisor(
             settings, checkpoint, self.metrics, self.admission, self._launcher, recorder
         )

@@ -37,6 +37,10 @@ SHORTAGE_WAIT = 2.0  # for the machine to have memory or descriptors again
 
 
 class Listener(Protocol):
+    def taking(self, seq: int) -> None: ...
+
+    def aborted(self, seq: int) -> None: ...
+
     def planned(self, step: Step) -> None: ...
 
     def stepped(self, result: Stepped) -> None: ...
@@ -106,11 +110,11 @@ class EngineLink:
             case Stepped():
                 self._listener.stepped(message)
             case Taking(seq):
-                self._dispatcher.taking(seq)
+                self._listener.taking(seq)
             case Taken(seq):
                 self._dispatcher.taken(seq)
             case Aborted(seq):
-                self._dispatcher.aborted(seq)
+                self._listener.aborted(seq)
             case Heartbeat():
                 self._dispatcher.watchdog.heard()
             case Idle(load):
