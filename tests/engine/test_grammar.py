@@ -20,7 +20,10 @@ CODE = "[01]{2}xyz[2-4]{3}"
 
 @pytest.fixture(scope="module")
 def grammars():
-    return Grammars(CHECKPOINT)
+    ticks = []
+    grammars = Grammars(CHECKPOINT, lambda: ticks.append(None))
+    grammars.ticks = ticks
+    return grammars
 
 
 def ids(text):
@@ -50,10 +53,11 @@ def test_a_mask_that_would_take_minutes_fails_its_own_sequences_alone(grammars):
     costly = "[01][01]" + "2?3?" * 40_000 + "4"
     sound = position(CODE, "01xyz")
     grammars.masks([sound])
-    worker = grammars._worker
+    worker, ticks = grammars._worker, len(grammars.ticks)
     *guilty, innocent = grammars.masks([*(position(costly, "01") for _ in range(64)), sound])
     assert guilty == [None] * 64
     assert grammars._worker is worker
+    assert len(grammars.ticks) > ticks + 4, "the watchdog would take the wait for a hang"
     assert allowed(innocent) == ["234"]
 
 

@@ -4,6 +4,7 @@ A client chooses how much time and memory one mask takes, and nothing can interr
 masks are made in a worker process, which ends when a grammar overdraws its budget.
 """
 
+import contextlib
 import itertools
 import logging
 import multiprocessing
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 from cachetools import TTLCache
 from msgspec import Struct, msgpack
 from numpy.typing import NDArray
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 # A grammar that overdrew is refused for this long, so that its other choices cost nothing.
 REFUSED_SECONDS = 60.0
+LOOK_SECONDS = 0.2  # between looks at a worker that is slow to answer
 
 # A sequence, the index of the output token to be drawn, and a draft of the tokens from there on.
 Position = tuple[SequenceState, int, Sequence[int]]
@@ -81,7 +84,7 @@ class Grammars:
         left = deque(enumerate(positions))
         retried = None
         while left := deque(e for e in left if e[1][0].params.grammar not in self._refused):
-            worker = self._worker = self._worker or _Worker(self._checkpoint)
+            worker = self._worker = self._worker or _Worker(self._checkpoint, self._tick)
             try:
                 worker.ask([position for _, position in left])
                 while left:
@@ -111,7 +114,8 @@ class Grammars:
 class _Worker:
     """The engine's end of `mask_worker`, and what that process knows of each sequence."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, tick: Callable[[], None]) -> None:
+        self._tick = tick
         self._channel, theirs = multiprocessing.Pipe()
         with theirs, shielded():
             self._process = subprocess.Popen(
@@ -125,7 +129,7 @@ class _Worker:
         self._cursors = weakref.WeakKeyDictionary()
         self._ids = itertools.count()
         self._channel.send_bytes(msgpack.encode(checkpoint))
-        self._channel.recv_bytes()  # so a worker that cannot start is no grammar's fault
+        self._receive()  # so a worker that cannot start is no grammar's fault
 
     def ask(self, positions: Sequence[Position]) -> None:
         asks = [self._ask(*position) for position in positions]
@@ -133,11 +137,22 @@ class _Worker:
         self._channel.send_bytes(msgpack.encode((kept, asks)))
 
     def answer(self) -> Answer:
-        answer = msgpack.decode(self._channel.recv_bytes(), type=Answer)
+        answer = msgpack.decode(self._receive(), type=Answer)
         if answer.ended:
             self._cursors.clear()
             raise _Overdrawn(answer.ended)
         return answer
+
+    def _receive(self) -> bytes:
+        """Its CPU time is bounded, so a worker that uses some is progress, however slow."""
+        used = None
+        while not self._channel.poll(LOOK_SECONDS):
+            with contextlib.suppress(psutil.Error):
+                worker, before = psutil.Process(self._process.pid), used
+                used = sum(sum(each.cpu_times()[:2]) for each in (worker, *worker.children()))
+                if used != before:
+                    self._tick()
+        return self._channel.recv_bytes()
 
     def _ask(self, state: SequenceState, index: int, draft: Sequence[int]) -> Ask:
         cursor, grammar = self._cursors.get(state), None
