@@ -1,21 +1,29 @@
 """A chaos soak: mixed load on a real server whose engine is frozen or killed again and again.
 
-Poison requests are mixed in. It fails if a request hangs, an innocent one fails or gets other
-tokens than in a calm run, or a poison one is answered.
+Poison requests and costly grammars are mixed in, beside a crowd of idle and trickling connections,
+under a low limit on open files. It fails if the server exits or passes its memory cap, a request
+hangs, an innocent one fails or gets other tokens than in a calm run, or a hostile one is answered.
 """
 
+import asyncio
+import contextlib
 import itertools
 import os
 import random
+import resource
 import signal
 import statistics
-import threading
 import time
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import click
 import psutil
 
+from benchmarks.crowd import Crowd
+from tests.support.chats import CHAT, user
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
 from tests.support.server import FAULTY, Server
@@ -23,6 +31,7 @@ from tests.support.server import FAULTY, Server
 POISONS = ("raise", "segv", "hang", "nan", "raise@3", "kill", "thread", "nan@2")
 KINDS_OF_REQUEST = 40
 DEADLINE = 120
+SOUND_GRAMMAR = {"regex": "([a-c]{3}[0-9]){5}"}
 
 
 def innocent(server: Server, number: int) -> Stream:
@@ -36,7 +45,8 @@ class Soak:
         self.server, self.pause = server, pause
         self.calm = [innocent(server, n).wait().tokens for n in range(KINDS_OF_REQUEST)]
         self.counts: Counter[str] = Counter()
-        self.memory: list[float] = []
+        self.memory: list[float] = []  # the front end's, in MiB
+        self.peak = 0.0  # of all the server's processes
         self.until = time.monotonic() + seconds
 
     def rest(self, seconds: float) -> bool:
@@ -53,7 +63,7 @@ class Soak:
             if stream.is_alive():
                 self.counts["BAD: hung"] += 1
             elif stream.error is not None:
-                self.counts["BAD: innocent failed"] += 1
+                self.counts[f"BAD: innocent failed: {stream.error.message}"] += 1
             elif stream.tokens != self.calm[number]:
                 self.counts["BAD: tokens changed"] += 1
             else:
@@ -77,38 +87,88 @@ class Soak:
             os.kill(health["engine_pid"], blow)
             self.counts[blow.name] += 1
 
-    def watcher(self) -> None:
+    def grammarian(self, period: float) -> None:
+        """Each costly grammar is new, and turns slow at once or too late for the first check."""
+
+        def ask(grammar: dict[str, str]) -> int:
+            body = {"messages": user("Go."), "structured_outputs": grammar, "max_tokens": 200}
+            return self.server.http.post(CHAT, json=body, timeout=DEADLINE).status_code
+
+        for number in itertools.count():
+            if not self.rest(period):
+                return
+            regex = f"[01]{{{100 if number % 2 else 2}}}" + "2?3?" * (20_000 + number)
+            with ThreadPoolExecutor() as pool:
+                costly, sound = pool.map(ask, [{"regex": regex + "4"}, SOUND_GRAMMAR])
+            self.counts["grammar refused" if costly == 400 else f"BAD: grammar got {costly}"] += 1
+            self.counts["grammar served" if sound == 200 else f"BAD: innocent got {sound}"] += 1
+
+    def watcher(self, cap: float) -> None:
+        """A server whose processes together pass `cap` MiB is killed, as a container would be."""
         front = psutil.Process(self.server.pid)
-        while self.rest(2):
-            self.memory.append(front.memory_info().rss / 2**20)
+        while self.rest(1) and self.server.process.poll() is None:
+            with contextlib.suppress(psutil.Error):  # one of them has just ended
+                self.memory.append(front.memory_info().rss / 2**20)
+                everyone = (front, *front.children(recursive=True))
+                total = sum(process.memory_full_info().pss for process in everyone) / 2**20
+                self.peak = max(self.peak, total)
+                if total > cap:
+                    self.server.kill()
+        if self.server.process.poll() is not None:
+            self.counts["BAD: the server ended"] += 1
+            self.until = 0
+
+    def run(self, parts: list[Callable[[], None]]) -> None:
+        with ThreadPoolExecutor(len(parts)) as pool:
+            for part in [pool.submit(part) for part in parts]:
+                if error := part.exception():
+                    self.counts[f"BAD: {error!r}"] += 1
 
 
-@click.command(help=__doc__)
+@click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", help="Default: a small Qwen2-VL with random weights.")
-@click.option("--seconds", default=600.0, show_default=True)
-@click.option("--clients", default=8, show_default=True)
-@click.option("--pause", default=2.0, show_default=True, help="A client's longest rest.")
-@click.option("--period", default=30.0, show_default=True, help="Seconds between blows.")
-def main(model: str | None, seconds: float, clients: int, pause: float, period: float) -> None:
+@click.option("--seconds", default=600.0)
+@click.option("--clients", default=8)
+@click.option("--pause", default=2.0, help="A client's longest rest.")
+@click.option("--period", default=30.0, help="Seconds between blows.")
+@click.option("--connections", default=5000, help="The size of the crowd.")
+@click.option("--files", default=1024, help="The server's limit on open files.")
+@click.option("--memory", default=2048, help="The cap on the server's memory, in MiB.")
+def main(
+    model: str | None,
+    seconds: float,
+    clients: int,
+    pause: float,
+    period: float,
+    connections: int,
+    files: int,
+    memory: int,
+) -> None:
     flags = ("--deterministic", "--watchdog-timeout", "5")
-    with Server(model or tiny("qwen2_vl"), *flags, runner=FAULTY, show_log=False) as server:
-        soak = Soak(server, seconds, pause)
-        threads = [threading.Thread(target=soak.client, args=[seed]) for seed in range(clients)]
-        threads.append(threading.Thread(target=soak.poisoner, args=[period * 0.7]))
-        threads.append(threading.Thread(target=soak.striker, args=[period]))
-        threads.append(threading.Thread(target=soak.watcher))
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        name = "vlserve:engine_restart_seconds"
-        count, total = server.metric(f"{name}_count"), server.metric(f"{name}_sum")
-        children = len(psutil.Process(server.pid).children(recursive=True))
-    size = len(soak.memory) // 5
-    fifths = [statistics.median(soak.memory[i * size : (i + 1) * size]) for i in range(5)]
-    click.echo(dict(soak.counts))
-    click.echo(f"{count:.0f} recoveries, {total / max(count, 1):.1f} s each; {children} children")
-    click.echo(f"front end, MiB in each fifth of the run: {[round(mib) for mib in fifths]}")
+    server = Server(model or tiny("qwen2_vl"), *flags, runner=FAULTY, show_log=False)
+    psutil.Process(server.pid).rlimit(resource.RLIMIT_NOFILE, (files, files))
+    with server:
+        soak, crowd = Soak(server, seconds, pause), Crowd(server.http.base_url.port)
+        soak.run(
+            [
+                *(partial(soak.client, seed) for seed in range(clients)),
+                partial(soak.poisoner, period * 0.7),
+                partial(soak.grammarian, period * 0.4),
+                partial(soak.striker, period),
+                partial(soak.watcher, memory),
+                lambda: asyncio.run(crowd.run(connections, seconds)),
+            ]
+        )
+        click.echo(dict(soak.counts))
+        click.echo(f"crowd: {crowd.opened} opened, {crowd.most} at once; {dict(crowd.dropped)}")
+        click.echo(f"all processes: {soak.peak:.0f} MiB at most")
+        if server.process.poll() is None:
+            name = "vlserve:engine_restart_seconds"
+            count, total = server.metric(f"{name}_count"), server.metric(f"{name}_sum")
+            click.echo(f"{count:.0f} recoveries, {total / max(count, 1):.1f} s each")
+    if size := len(soak.memory) // 5:
+        fifths = [statistics.median(soak.memory[i * size : (i + 1) * size]) for i in range(5)]
+        click.echo(f"front end, MiB in each fifth of the run: {[round(mib) for mib in fifths]}")
     raise SystemExit(any(outcome.startswith("BAD") for outcome in soak.counts))
 
 

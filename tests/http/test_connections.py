@@ -153,12 +153,24 @@ def test_a_slow_client_is_left_alone_until_its_place_is_needed(run, slow):
             await site.connect(HELD)
         await until(lambda: len(site.table._busy) == site.table.request_limit)
         laggard = next(iter(site.table._busy))
-        while not laggard.lagging:
+        while laggard.lag <= connections.LAG_SECONDS:
             site.writers[0].write(b" " if slow is UPLOAD else b"")
             await asyncio.sleep(0.02)
         assert not laggard.transport.is_closing()
         assert await site.ask() == 200
         assert laggard.transport.is_closing()
+
+    run(test)
+
+
+def test_a_flood_of_new_uploads_that_bring_nothing_gives_way_at_once(run, monkeypatch):
+    monkeypatch.setattr(connections, "LAG_SECONDS", 60)
+
+    async def test(site):
+        uploads = [await site.connect(UPLOAD) for _ in range(site.table.request_limit)]
+        await until(lambda: sum(each.lag > 0 for each in site.table._busy) == len(uploads))
+        assert await site.ask() == 200
+        assert await status(uploads[0]) == 408
 
     run(test)
 

@@ -3,6 +3,7 @@
 import asyncio
 import resource
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Protocol
 
 from vlserve.config import Settings
@@ -20,6 +21,9 @@ RESERVED_FILES = 256
 SPARE_CONNECTIONS = 4096  # beyond those of the requests that may run or wait
 PROBE_SHARE = 8  # one connection in this many is kept for probes and for refusals
 
+_LAG = attrgetter("lag")
+_TOO_SLOW = "The request was coming too slowly, and the server needs its room."
+
 
 class Connection(Protocol):
     def tick(self) -> None:
@@ -28,7 +32,8 @@ class Connection(Protocol):
     def drop(self, reason: str) -> None: ...
 
     @property
-    def lagging(self) -> bool: ...
+    def lag(self) -> float:
+        """How many seconds its client is behind the pace."""
 
 
 class Pace:
@@ -44,10 +49,6 @@ class Pace:
         rate = max(LEAST_BYTES_PER_SECOND, held / STALL_SECONDS)
         self.lag = max(0.0, self.lag + TICK_SECONDS - moved / rate) if waiting else 0.0
         self.silence = self.silence + TICK_SECONDS if waiting and not moved else 0.0
-
-    @property
-    def lagging(self) -> bool:
-        return self.lag > LAG_SECONDS
 
     @property
     def stalled(self) -> bool:
@@ -98,6 +99,9 @@ class Connections:
         self._move(connection, self._busy)
         if len(self._busy) > self.request_limit:
             self._shed()
+        # In a flood of uploads that bring nothing, none may have had the time to fall far behind.
+        if len(self._busy) > self.request_limit and (last := max(self._busy, key=_LAG)).lag:
+            last.drop(_TOO_SLOW)
         return len(self._busy) <= self.request_limit
 
     async def watch(self, half_full: Callable[[], bool]) -> None:
@@ -112,8 +116,8 @@ class Connections:
                 self._shed()
 
     def _shed(self) -> None:
-        for connection in [connection for connection in self._busy if connection.lagging]:
-            connection.drop("The request was coming too slowly, and the server needs its room.")
+        for connection in [each for each in self._busy if each.lag > LAG_SECONDS]:
+            connection.drop(_TOO_SLOW)
 
     def _expire(self, state: dict[Connection, float], seconds: float) -> None:
         while state and state[oldest := next(iter(state))] < self._now - seconds:

@@ -37,8 +37,8 @@ class Http(HttpToolsProtocol):
         self._unsent = 0  # at the last tick
 
     @property
-    def lagging(self) -> bool:
-        return self._pace.lagging
+    def lag(self) -> float:
+        return self._pace.lag
 
     def tick(self) -> None:
         unsent = self.transport.get_write_buffer_size()
