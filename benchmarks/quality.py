@@ -63,12 +63,12 @@ async def build_prompts(checkpoint, detail):
         await builder.close()
 
 
-def answered(checkpoint, prompts, tokens):
+def answered(checkpoint, prompts, tokens, **settings):
     """Each prompt with a sampled answer appended, and the answer's length."""
     params = SamplingParams(
         max_tokens=tokens, temperature=0.7, stop_token_ids=checkpoint.stop_token_ids
     )
-    runner = engines.load(checkpoint, threads=torch.get_num_threads())
+    runner = engines.load(checkpoint, threads=torch.get_num_threads(), **settings)
     answers = engines.Driver(runner).run(*((prompt, params) for prompt in prompts))
     return [
         (structs.replace(p, token_ids=(*p.token_ids, *(s.token for s in answer[:-1]))), len(answer))
@@ -94,8 +94,8 @@ def vlserve_logits(checkpoint, texts, settings):
 
 
 @torch.inference_mode()
-def transformers_logits(checkpoint, texts, dtype):
-    model = AutoModelForImageTextToText.from_pretrained(checkpoint.folder, dtype=dtype)
+def transformers_logits(checkpoint, texts, dtype, **options):
+    model = AutoModelForImageTextToText.from_pretrained(checkpoint.folder, dtype=dtype, **options)
     vision, kept = checkpoint.vision, []
     for prompt, length in texts:
         data = bytearray().join(prompt.pixels[span.digest].data for span in prompt.spans)

@@ -101,7 +101,7 @@ def test_variables_set_flags_and_the_command_line_wins(monkeypatch):
         (["--request-timeout", "nan"], "above 0"),
         (["--watchdog-timeout", "inf"], "above 0"),
         (["--block-size", "17"], "16, 32, 64, 128"),
-        (["--quantization", "gguf"], "int8, fp8, awq"),
+        (["--quantization", "gguf"], "awq, compressed-tensors, fp8"),
         (["--api-key", ""], "not empty"),
         (["--limit-mm-per-prompt", "images=2"], '{"image": 8'),
         (["--mm-processor-kwargs", "{"], "JSON object"),

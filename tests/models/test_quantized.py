@@ -9,11 +9,15 @@ import pytest
 import torch
 import transformers
 from compressed_tensors.entrypoints.convert import AutoAWQConverter, FP8BlockDequantizer
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import FAMILIES, TINY, tiny
 from tests.support.engines import Driver, load, mixed_requests, tiny_checkpoint
+from tests.support.fake_runner import load_tokenizer
+from tests.support.planted import post
 from tests.support.quantized import FORMATS, SKIPPED, quantized, write
+from tests.support.recordings import question, replay
+from tests.support.server import Server
 from vlserve.checkpoint import load_checkpoint
 from vlserve.engine.runner import loader
 from vlserve.errors import UsageError
@@ -200,3 +204,20 @@ def _replace(part, change):
 def test_tensors_that_disagree_with_the_config_are_never_misread(name, change, message, tmp_path):
     with pytest.raises(UsageError, match=re.escape(message)):
         load(changed(name, tmp_path, change))
+
+
+def test_a_quantised_model_is_served_and_its_bundle_replays(tmp_path):
+    checkpoint, _ = quantized("qwen2", "awq", tmp_path)
+    (token,) = load_tokenizer(checkpoint).encode("~", add_special_tokens=False).ids
+    weights = load_file(file := Path(checkpoint.folder, "model.safetensors"))
+    weights["model.embed_tokens.weight"][token] = float("nan")
+    # Untied, so that the bad row spoils only the requests that hold it.
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].nan_to_num()
+    save_file(weights, file)
+    flags = ("--quantization", "awq_marlin", "--dtype", "half", "--data-dir", tmp_path / "data")
+    with Server(checkpoint.folder, *flags) as server:
+        assert post(server, question("Hello", max_tokens=1, temperature=0), "ok").status_code == 200
+        assert post(server, question("~", max_tokens=1), "tilde").status_code == 500
+    [bundle] = (tmp_path / "data" / "crashes").iterdir()
+    done = replay("crash", bundle, "--json", "--last", "1")
+    assert (done.json["fault"], done.json["request_ids"]) == ("non_finite", ["tilde"])

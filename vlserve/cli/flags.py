@@ -25,7 +25,9 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "device": Flag("DEVICE", "auto, cpu, cuda or cuda:N."),
         "dtype": Flag(None, "The number format to compute in."),
         "quantization": Flag(
-            None, "int8 and fp8 convert ordinary weights. Others match the model."
+            None,
+            "int8 and fp8 quantise ordinary weights as they load. "
+            "Other values must match the checkpoint.",
         ),
         "chat_template": Flag("TEMPLATE", "A Jinja file or text to use as the chat template."),
         "default_chat_template_kwargs": Flag(

@@ -1,0 +1,158 @@
+"""Speed and memory of each weight format on a CPU: `python -m benchmarks.quantized_speed`.
+
+It writes random checkpoints of Qwen2-VL-2B's shapes, 9 GB in all, and loads each in a process of
+its own. As in the published ones, only the decoder's layers are quantised.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import re
+import shutil
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.limits import seconds
+from tests.support import engines
+from tests.support.checkpoints import tiny
+from vlserve.checkpoint import describe, load_checkpoint
+from vlserve.config import MIB
+from vlserve.kernels.quantized import FP8
+from vlserve.kernels.reference import Kernels
+from vlserve.layers.weights import Weights, in_decoder_layer
+from vlserve.models import build_model
+from vlserve.resources import usable_cores
+from vlserve.types import Prompt, SamplingParams
+
+SHAPES = {
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_attention_heads": 12,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "tie_word_embeddings": True,
+    "torch_dtype": "bfloat16",
+}
+TOWER = {"embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16, "hidden_size": 1536}
+GROUP = 128
+STORED = {
+    "bfloat16": None,
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": GROUP},
+    "fp8": {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]},
+}
+CASES = {
+    "default": ("bfloat16", None),
+    "int8": ("bfloat16", "int8"),
+    "awq": ("awq", None),
+    "fp8": ("fp8", None),
+}
+PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 256, 24, 3
+
+
+class Listing(Weights):
+    """Notes what a model asks for."""
+
+    def __init__(self):
+        super().__init__({}, Kernels(torch.device("meta"), torch.bfloat16))
+        self.shapes = {}
+
+    def take(self, name, *shape, part=None):
+        self.shapes[name] = shape
+        return torch.empty(shape, device="meta")
+
+
+def repeated(pattern, *shape):
+    count = math.prod(shape)
+    return pattern.repeat(count // len(pattern) + 1)[:count].view(shape)
+
+
+def stored_tensors(name, shape, stored):
+    normal, size = torch.randn(10007), math.prod(shape[1:]) ** -0.5
+    if stored == "bfloat16" or len(shape) != 2 or not in_decoder_layer(name):
+        return {name: repeated((normal * size).bfloat16(), *shape)}
+    (outputs, inputs), layer = shape, name.removesuffix(".weight")
+    if stored == "fp8":
+        scales = torch.full((outputs // GROUP, inputs // GROUP), size / 64)
+        return {name: repeated((normal * 64).to(FP8), *shape), f"{name}_scale_inv": scales}
+    words = torch.randint(-(2**31), 2**31, (10007,), dtype=torch.int32)
+    return {
+        f"{layer}.qweight": repeated(words, inputs, outputs // 8),
+        f"{layer}.qzeros": repeated(words, inputs // GROUP, outputs // 8),
+        f"{layer}.scales": torch.full((inputs // GROUP, outputs), size / 6).half(),
+    }
+
+
+def write(folder, stored, layers):
+    shutil.copytree(tiny("qwen2_vl"), folder)
+    config = engines.tiny_config("qwen2_vl") | SHAPES | {"num_hidden_layers": layers}
+    config["vision_config"] |= TOWER | {"depth": layers + 4}
+    config["quantization_config"] = STORED[stored]
+    (folder / "config.json").write_text(json.dumps(config))
+    listing, tensors = Listing(), {}
+    build_model(describe(stored, folder), listing)
+    for name, shape in listing.shapes.items():
+        tensors |= stored_tensors(name, shape, stored)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def resident(field):
+    """In GB."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 976563
+
+
+def measure(folder, quantization, threads):
+    began, before = time.perf_counter(), resident("VmRSS")
+    runner = engines.load(
+        load_checkpoint(str(folder)),
+        dtype="auto",
+        quantization=quantization,
+        threads=threads,
+        kv_cache_memory_bytes=64 * MIB,
+        enable_prefix_caching=False,
+        speculative_decoding=False,
+    )
+    loading = time.perf_counter() - began
+    kept, peak = resident("VmRSS") - before, resident("VmHWM") - before
+
+    def timed(prompt_tokens, answer_tokens):
+        request = Prompt(tuple(range(prompt_tokens))), SamplingParams(max_tokens=answer_tokens)
+        times = [seconds(lambda: engines.Driver(runner).run(request)) for _ in range(ROUNDS)]
+        return statistics.median(times)
+
+    stream, prompt = (
+        ANSWER_TOKENS / timed(1, ANSWER_TOKENS),
+        PROMPT_TOKENS / timed(PROMPT_TOKENS, 1),
+    )
+    return (
+        f"one stream {stream:5.1f} tokens/s, prompt {prompt:4.0f} tokens/s, "
+        f"memory {kept:.2f} GB, peak {peak:.2f} GB, loaded in {loading:.0f} s"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="*", default=list(CASES), choices=list(CASES))
+    parser.add_argument("--layers", type=int, default=28)
+    parser.add_argument("--keep", type=Path, help="a folder for the checkpoints, to use them again")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in options.cases:
+            stored, quantization = CASES[case]
+            folder = (options.keep or Path(scratch)) / f"{stored}-{options.layers}"
+            if not folder.exists():
+                write(folder, stored, options.layers)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                result = pool.submit(measure, folder, quantization, options.threads).result()
+            print(f"{case:8} {result}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
