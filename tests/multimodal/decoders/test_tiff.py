@@ -1,6 +1,7 @@
 """Any TIFF that libtiff shows is shown, with all its pages."""
 
 import io
+import zlib
 
 import numpy as np
 import pytest
@@ -39,6 +40,16 @@ def test_every_depth_and_layout_gives_the_same_picture(samples, layout):
 @pytest.mark.parametrize("compression", ["webp", "zstd", "jpeg", "jpeg2000", "jpegxl", "packbits"])
 def test_every_compression_is_read(compression):
     assert_quarters(tiff(RGB, photometric="rgb", compression=compression))
+
+
+def test_a_strip_may_hold_more_than_its_rows_but_not_be_damaged():
+    def saved(strip):
+        options = {"photometric": "rgb", "compression": "zlib", "rowsperstrip": 64}
+        return tiff(iter([strip]), shape=RGB.shape, dtype=RGB.dtype, **options)
+
+    strip = zlib.compress(RGB.tobytes() + bytes(999))
+    assert_quarters(saved(strip), within=0)
+    assert "damaged" in refusal(saved(strip[:40] + bytes(99)))
 
 
 @pytest.mark.parametrize("widen", [np.asarray, deep])

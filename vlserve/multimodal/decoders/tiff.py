@@ -1,6 +1,7 @@
 """The pages of a TIFF. tifffile reads its structure and plain samples, and libtiff the rest."""
 
 import struct
+import zlib
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -61,7 +62,12 @@ class Tiff(Document):
             page.photometric = PHOTOMETRIC.RGB if colour else PHOTOMETRIC.MINISBLACK
         plain = page.compression in tifffile.TIFF.DECOMPRESSORS and page.photometric in _MODES
         if plain and page.compression not in _FOR_LIBTIFF:
-            return upright(_from_samples(page), _orientation(page))
+            try:
+                return upright(_from_samples(page), _orientation(page))
+            except imagecodecs.DeflateError:
+                # Some writers overfill the last strip. libtiff takes that, but damage as well.
+                for start, length in zip(page.dataoffsets, page.databytecounts, strict=True):
+                    zlib.decompress(self._data[start : start + length])
         return upright(_from_libtiff(self._data, page), _orientation(page))
 
 
