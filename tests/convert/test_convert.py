@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -152,6 +153,24 @@ async def test_a_folder_of_the_first_version_is_resumed():
     with stand_in() as server:
         await convert(server, "letter.pdf", prompt="Read this.")
         assert (asked(server), written()) == (["two"], {"letter.md": "as saved\n\ntwo\n"})
+
+
+async def test_large_pictures_are_not_all_in_flight_at_once(monkeypatch):
+    monkeypatch.setattr(reader, "worker_count", lambda: 1)
+    monkeypatch.setattr(reader, "PICTURES_SHARE", Settings().max_queued_bytes)
+    in_flight = []
+
+    def count(call):
+        in_flight.append(call)
+        time.sleep(0.05)
+        others = len(in_flight) - 1
+        in_flight.remove(call)
+        return answer(str(others))
+
+    save({"a.pdf": document(*"abcd")})
+    with stand_in(count) as server:
+        await convert(server, "a.pdf")
+    assert written()["a.md"].split() == ["0"] * 4
 
 
 async def test_a_field_that_the_server_refuses_is_left_out():

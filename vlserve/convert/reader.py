@@ -1,6 +1,9 @@
 """Renders a page in a worker, and has the model read it."""
 
+import asyncio
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import msgspec
@@ -16,6 +19,7 @@ TEMPERATURES = (0.0, 0.3, 0.7)  # of each attempt at a page
 # It takes 512 tokens or more of one block over and over, which a table's empty rows seldom reach.
 LOOP_GUARD = {"min_pattern_size": 32, "max_pattern_size": 256, "min_count": 16}
 MAX_PIXELS = 4096 * 4096  # no model that we serve takes more, and the PNG fits in a request
+PICTURES_SHARE = 16  # of --max-queued-bytes; on its way to the model, each is copied four times
 EXTENSIONS = (
     "chat_template_kwargs",
     "prediction",
@@ -32,6 +36,8 @@ class Reader:
         self._task = task
         self._pool = Pool(worker_count(), settings.watchdog_timeout, lambda kind: None)
         self._refused: set[str] = set()  # extensions that this server does not take
+        self._rendering, self._freed = asyncio.Semaphore(worker_count()), asyncio.Event()
+        self._held, self._max_held = 0, max(1, settings.max_queued_bytes // PICTURES_SHARE)
 
     async def close(self) -> None:
         await self._pool.close()
@@ -45,11 +51,29 @@ class Reader:
 
     async def read(self, path: Path, page: int, complete: Complete, request_id: str) -> Json:
         """The last attempt's `text`, `flaw` and `usage`. Raises `BadMedia` or `ApiError`."""
-        job = jobs.ExportImage(page, self._source(path), MAX_PIXELS)
-        picture, _ = await self._pool.run(job, b"", self._seconds)
+        async with self._rendered(path, page) as body:
+            return await self._ask(body, complete, request_id)
+
+    @asynccontextmanager
+    async def _rendered(self, path: Path, page: int) -> AsyncIterator[Json]:
+        """Pages wait their turn while the pictures of those in flight take too much memory."""
+        async with self._rendering:
+            while self._held >= self._max_held:
+                self._freed.clear()
+                await self._freed.wait()
+            job = jobs.ExportImage(page, self._source(path), MAX_PIXELS)
+            picture, _ = await self._pool.run(job, b"", self._seconds)
         assert isinstance(picture, jobs.Picture)
-        body = self._common | self._task.body(picture.data, picture.text)
+        body, size = self._common | self._task.body(picture.data, picture.text), len(picture.data)
         del picture
+        self._held += size
+        try:
+            yield body
+        finally:
+            self._held -= size
+            self._freed.set()
+
+    async def _ask(self, body: Json, complete: Complete, request_id: str) -> Json:
         for attempt, temperature in enumerate(TEMPERATURES):
             drawn = body | {"temperature": temperature, "seed": attempt}
             reply = await self._send(drawn, complete, f"{request_id}_{attempt}")

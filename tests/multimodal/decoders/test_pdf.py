@@ -53,6 +53,12 @@ def test_the_text_layer_is_what_the_page_shows_with_lines_joined():
     assert document.text(0) == "The quick estimate (net)"
 
 
+def test_a_long_file_is_read_to_its_end():
+    document = open_document(pdf.write([CORNER + pdf.text(72, 72, str(n)) for n in range(40)]), 18)
+    for n in range(40):
+        assert (document.render(n).getpixel((5, 5)), document.text(n)) == (RED, str(n))
+
+
 def test_a_file_on_disk_gives_the_same_pages(tmp_path):
     data = b"junk from a mail program\n" + pdf.write(["", CORNER])
     (path := tmp_path / "a.pdf").write_bytes(data)

@@ -13,6 +13,7 @@ from vlserve.multimodal.decoders import Document
 from vlserve.multimodal.jobs import BadMedia, Header
 
 _POINTS_PER_INCH = 72
+_PAGES_KEPT = 16  # PDFium keeps all that it has read of a file until it closes it
 _LOCKED = (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
 _LINE_END_HYPHEN = re.compile(r"[\x02\ufffe]\s*")  # as PDFium marks one
 
@@ -22,8 +23,9 @@ class Pdf(Document):
 
     def __init__(self, file: BinaryIO, data: bytes, dpi: float) -> None:
         self._scale = dpi / _POINTS_PER_INCH
+        self._source, self._rendered = file, 0
         try:
-            self._file = pypdfium2.PdfDocument(file, autoclose=True)
+            self._file = _open(file)
         except pypdfium2.PdfiumError as error:
             if error.err_code in _LOCKED:
                 raise BadMedia("the PDF is locked with a password") from None
@@ -32,9 +34,6 @@ class Pdf(Document):
         mended = not raw.FPDF_DocumentHasValidCrossReferenceTable(self._file)
         if mended and data.rfind(b"%%EOF") < data.rfind(b" obj"):
             raise BadMedia("the PDF is cut short")
-        self._file.init_forms()
-        if self._file.formenv:  # the tint that invites typing is no part of the page
-            raw.FPDF_SetFormFieldHighlightAlpha(self._file.formenv, 0)
         if len(self) > limits.DOCUMENT_PAGES:
             raise BadMedia(limits.TOO_MANY_PAGES)
 
@@ -49,6 +48,10 @@ class Pdf(Document):
         return Header(math.ceil(width * self._scale), math.ceil(height * self._scale))
 
     def render(self, index: int) -> Image.Image:
+        self._rendered += 1
+        if self._rendered % _PAGES_KEPT == 0:
+            self._file.close()
+            self._file = _open(self._source)
         bitmap = self._file[index].render(self._scale, rev_byteorder=True)
         image: Image.Image = bitmap.to_pil()
         return image
@@ -56,3 +59,11 @@ class Pdf(Document):
     def text(self, index: int) -> str:
         text = self._file[index].get_textpage().get_text_bounded()
         return " ".join(_LINE_END_HYPHEN.sub("", text[: limits.PAGE_CHARACTERS]).split())
+
+
+def _open(file: BinaryIO) -> pypdfium2.PdfDocument:
+    document = pypdfium2.PdfDocument(file)
+    document.init_forms()
+    if document.formenv:  # the tint that invites typing is no part of the page
+        raw.FPDF_SetFormFieldHighlightAlpha(document.formenv, 0)
+    return document
