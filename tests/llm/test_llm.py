@@ -1,8 +1,11 @@
 """The Python API, as a script uses it."""
 
 import io
+import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -136,6 +139,25 @@ def test_bad_inputs_and_an_engine_fault_lose_no_other_result(llm, folder):
     assert any(bundle.name in str(fatal.error) for bundle in (folder / "crashes").iterdir())
     with pytest.raises(RequestError, match="it has 2, and multi_modal_data has 1"):
         texts(bad[1:])
+
+
+def test_an_interrupted_call_frees_the_engine(llm):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    endless = ["[[slow:0.05]]"] * 9
+    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(endless)
+    assert texts(llm.generate("[[say:Free.]]")) == ["Free."]
+
+
+def test_closing_ends_another_threads_call(tmp_path, monkeypatch):
+    for name, value in environment(FAULTY_FAKE).items():
+        monkeypatch.setenv(name, value)
+    with ThreadPoolExecutor(1) as pool, LLM(tiny("llama"), data_dir=tmp_path) as llm:
+        call = pool.submit(llm.generate, ["[[slow:0.05]]"] * 20_000, SHORT, use_tqdm=False)
+        wait_for(lambda: llm._service.backend.load.running)
+    with pytest.raises(RuntimeError, match="closed during the call"):
+        call.result()
 
 
 def test_wrong_keywords_are_named_together():

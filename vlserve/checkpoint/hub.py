@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ def fetch_config(model: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     with _explained(revision):
-        return Path(hf_hub_download(model, "config.json", revision=revision)).parent
+        config = hf_hub_download(model, "config.json", revision=revision, cache_dir=_cache())
+    return Path(config).parent
 
 
 def fetch_small_files(model: str, folder: Path) -> None:
@@ -51,7 +53,11 @@ def fetch_small_files(model: str, folder: Path) -> None:
     with _explained(folder.name):
         try:
             snapshot_download(
-                model, revision=folder.name, allow_patterns=SMALL_FILES, tqdm_class=Silent
+                model,
+                revision=folder.name,
+                cache_dir=_cache(),
+                allow_patterns=SMALL_FILES,
+                tqdm_class=Silent,
             )
         except LocalEntryNotFoundError:
             # Another program may have filled the cache, with only the files that matter.
@@ -66,7 +72,14 @@ def fetch_weights(model: str, folder: Path) -> None:
         log.info("Downloading the weights of %s", model)
         with _explained(folder.name):
             patterns = [glob.escape(name) for name in missing]
-            snapshot_download(model, revision=folder.name, allow_patterns=patterns)
+            snapshot_download(
+                model, revision=folder.name, cache_dir=_cache(), allow_patterns=patterns
+            )
+
+
+def _cache() -> str | None:
+    """The library reads this when it is imported, and `LLM(download_dir=...)` may set it later."""
+    return os.path.expanduser(os.environ.get("HF_HUB_CACHE", "")) or None
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -184,8 +184,10 @@ class LLM:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()
+        except CancelledError:
+            raise RuntimeError("This LLM was closed during the call.") from None
         finally:
-            future.cancel()  # after Ctrl-C, the engine goes on to nothing
+            future.cancel()  # after Ctrl-C, this stops the call's work in the engine
 
 
 def _encoded(encode: Callable[[], bytes]) -> bytes:
@@ -203,7 +205,14 @@ def _text(prompt: object) -> str | None:
 
 
 def _stop(service: Service, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
-    stopped = asyncio.run_coroutine_threadsafe(service.stop(), loop)
+    async def stop() -> None:
+        await service.stop()
+        calls = asyncio.all_tasks() - {asyncio.current_task()}  # other threads wait for them
+        for call in calls:
+            call.cancel()
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    stopped = asyncio.run_coroutine_threadsafe(stop(), loop)
     stopped.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
     if thread is not threading.current_thread():  # the collector may run anywhere
         thread.join()
