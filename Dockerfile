@@ -15,12 +15,14 @@ ENV PATH=/opt/vlserve/bin:$PATH
 COPY pyproject.toml setup.py MANIFEST.in README.md /src/
 COPY vlserve /src/vlserve
 COPY replay /src/replay
-RUN pip install --no-cache-dir "$TORCH" /src \
-    && useradd --create-home vlserve && install -d -o vlserve /data
+RUN pip install --no-cache-dir "$TORCH" /src
+# Volumes that exist belong to user 1000, a number that Ubuntu gives to a user of its own.
+RUN useradd --create-home --non-unique --uid 1000 vlserve && install -d -o vlserve /data
 RUN ! command -v nvcc || pip install --no-cache-dir "$TORCH" "/src[cuda]" \
     || echo "FlashInfer does not install here, so Triton's attention will serve."
 
 USER vlserve
+ENV HOME=/home/vlserve
 ENV HF_HOME=/data/models VLSERVE_DATA_DIR=/data/state VLSERVE_HOST=0.0.0.0
 # Compiled kernels outlive the container.
 ENV TRITON_HOME=/data FLASHINFER_WORKSPACE_BASE=/data

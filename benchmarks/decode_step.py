@@ -63,11 +63,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=256)
     tokens, cores, spent = parser.parse_args().tokens, usable_cores(), Counter()
-    runner = engines.load(load_checkpoint(SMOLVLM), dtype="auto", threads=cores, max_num_seqs=10)
+    # With drafts, a step would give more than one token.
+    settings = {"threads": cores, "max_num_seqs": 10, "speculative_decoding": False}
+    runner = engines.load(load_checkpoint(SMOLVLM), dtype="auto", **settings)
     runner.launch = timed(spent, "runner", runner.launch)
     runner.kernels._call = timed(spent, "kernels", runner.kernels._call)
     engine_parts(runner, spent, 10, 4)
-    with Server(SMOLVLM, show_log=False) as server:
+    with Server(SMOLVLM, "--no-speculative-decoding", show_log=False) as server:
         served(server, 10, 4)
         for count in (1, 10):
             kernels, rest, scheduler = engine_parts(runner, spent, count, tokens)

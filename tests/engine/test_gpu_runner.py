@@ -52,6 +52,29 @@ def test_the_other_towers_are_rehearsed_and_served():
         assert_same(Driver(gpu).run(*requests), Driver(reference).run(*requests))
 
 
+def test_a_hybrid_model_decodes_in_graphs_and_runs_no_draft():
+    family = "qwen3_5_moe"
+    gpu = gpu_runner(tiny_checkpoint(family), speculative_decoding=True, max_num_seqs=4)
+    requests = mixed_requests(family, max_tokens=8)[:3]
+    expected = Driver(load(tiny_checkpoint(family), attention_backend="torch")).run(*requests)
+    predicted = [
+        (prompt, structs.replace(params, prediction=tuple(sample.token for sample in samples)))
+        for (prompt, params), samples in zip(requests, expected, strict=True)
+    ]
+    driver = Driver(gpu)
+    assert_same(driver.run(*predicted), expected)
+    assert gpu.capacity.details["decode"] == "graphs" and not driver.load.drafted
+
+
+def test_graphs_run_on_a_cache_of_8_bit_floats():
+    graphs, eager = (
+        gpu_runner(tiny_checkpoint("qwen2"), kv_cache_dtype="fp8", max_num_seqs=1, enforce_eager=no)
+        for no in (False, True)
+    )
+    assert graphs.capacity.details.items() >= {("decode", "graphs"), ("kv_cache_dtype", "fp8")}
+    assert_same(Driver(graphs).run(text(0, 5)), Driver(eager).run(text(0, 5)))
+
+
 def test_the_images_of_a_step_share_one_pass_of_the_tower():
     gpu, reference = runners()
     tower, params = gpu.model.tower, SamplingParams(max_tokens=2, logprobs=0)

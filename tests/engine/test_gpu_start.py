@@ -147,7 +147,9 @@ class BlindCard(PretendedCard):
         return runs
 
 
-@pytest.mark.parametrize(("family", "deterministic"), [("qwen2_5_vl", False), ("qwen3_vl", True)])
+@pytest.mark.parametrize(
+    ("family", "deterministic"), [("qwen2_5_vl", False), ("qwen3_vl", True), ("qwen3_5_moe", False)]
+)
 def test_serving_reads_nothing_from_the_device_and_compiles_nothing_new(
     family, deterministic, monkeypatch
 ):

@@ -115,3 +115,9 @@ def test_triton_draws_the_references_tokens():
     logits = [some_logits(seed).round(seed % 2) for seed in range(len(params))]
     numbers = [uniform(9, index) for index in range(len(params))]
     assert on_device(logits, params, numbers) == on_host(logits, params, numbers)
+
+
+def test_a_cpus_draws_never_change_since_captures_depend_on_them():
+    params, rows = [sampling(**settings) for settings in SETTINGS], range(len(SETTINGS))
+    tokens = on_host([some_logits(n, 50_000) for n in rows], params, [uniform(3, n) for n in rows])
+    assert tokens == [29904, 30266, 20192, 31982, 13276, 49164, 33413, 48159, 31560]

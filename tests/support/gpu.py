@@ -19,6 +19,7 @@ from vlserve.engine.runner.cuda_device import Memory
 from vlserve.engine.runner.gpu_runner import GpuRunner
 from vlserve.kernels import select
 from vlserve.kernels.gpu.base import GpuKernels
+from vlserve.kernels.reference import FP8
 from vlserve.layers.files import TensorFiles
 from vlserve.layers.ranks import SINGLE
 from vlserve.layers.weights import Weights
@@ -55,6 +56,7 @@ def gpu_runner(checkpoint, card=None, ranks=SINGLE, **settings):
         if ON_GPU and card is None:
             return runner.load(settings, checkpoint, lambda: None)
         kernels = OpaqueAttention(torch.device("cpu"), torch.float32)
+        kernels.cache_dtype = kernels.dtype if settings.kv_cache_dtype == "auto" else FP8
         weights = Weights(TensorFiles(Path(checkpoint.folder)), kernels, ranks=ranks)
         model = build_model(checkpoint, weights)
         return GpuRunner(settings, checkpoint, model, card or PretendedCard())
@@ -128,13 +130,19 @@ class Recorder(dispatch.TorchDispatchMode):
 
 
 class OpaqueAttention(GpuKernels):
-    """The reference, with its attention recorded as single launches that read their tensors."""
+    """The reference, with the operations that read their tensors recorded as single launches."""
 
     def rotate_and_cache(self, *args):
         return opaque(partial(super().rotate_and_cache, *args))
 
     def paged_attention(self, *args):
         return opaque(partial(super().paged_attention, *args))
+
+    def delta_rule(self, *args):
+        return opaque(partial(super().delta_rule, *args))
+
+    def experts(self, *args):
+        return opaque(partial(super().experts, *args))
 
 
 def opaque(call):

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sysconfig
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -83,3 +84,14 @@ def test_doctor_names_all_that_triton_lacks(monkeypatch, tmp_path):
     for row, lack in zip(rows, ("C compiler", "Python.h", "install triton==3.0.0"), strict=True):
         assert row.status == "fail" and lack in row.detail
     assert {row.status for row in diagnosis.machine_checks(torch.device("cpu"), "cpu")} == {"skip"}
+
+
+@pytest.mark.parametrize(
+    ("pin", "found", "fits"),
+    [("==3.7.1", "3.7.1+git0", True), ("==3.7.1", "3.7.10", False), ("~=3.8.0", "3.8.2", True),
+     ("~=3.8.0", "3.9.0", False)],
+)  # fmt: skip
+def test_triton_is_held_to_the_pin_of_torch(monkeypatch, pin, found, fits):
+    monkeypatch.setattr(machine.metadata, "requires", lambda _: [f"triton{pin}; x"])
+    monkeypatch.setattr(machine.metadata, "distributions", lambda name: [Mock(version=found)])
+    assert (machine.triton_needs()["version"] is None) == fits

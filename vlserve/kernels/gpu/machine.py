@@ -74,8 +74,11 @@ def _headers() -> str | None:
 
 def _version() -> str | None:
     """Each build of torch for CUDA names the Triton that it was tested with."""
-    pin = re.search(r"^triton ?==([\w.]+)", "\n".join(metadata.requires("torch") or ()), re.M)
+    pin = re.search(r"^triton ?([=~]=)([\w.]+)", "\n".join(metadata.requires("torch") or ()), re.M)
     found = next((package.version for package in metadata.distributions(name="triton")), "none")
-    if pin is None or found.partition("+")[0] == pin[1]:
+    if pin is None:
         return None
-    return f"torch goes with Triton {pin[1]}, and this is {found}; install triton=={pin[1]}"
+    wanted = pin[2].split(".")[: -1 if pin[1] == "~=" else None]
+    if re.split("[.+]", found)[: len(wanted)] == wanted:
+        return None
+    return f"torch goes with Triton {pin[2]}, and this is {found}; install triton=={pin[2]}"
