@@ -1,4 +1,4 @@
-"""The lines of a capture, as they are stored. docs/replay.md describes them.
+"""The lines of a capture, as they are stored. docs/captures.md describes them.
 
 These structs are a file format: a field may be added with a default, and any other change takes a
 new `VERSION`. None of them refers to a struct of the engine.
