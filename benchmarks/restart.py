@@ -1,6 +1,6 @@
 """How long a kill of the engine holds up an answer, and what memory the server takes.
 
-With no --model, the model has Qwen2-VL-2B's shapes and random weights, and needs 4 GB of memory.
+With no --model, the model has Qwen2-VL-2B's shapes and random weights, and needs 5 GB of memory.
 """
 
 import json

@@ -11,6 +11,7 @@ from replay.sources import open_source
 from tests.support.checkpoints import tiny
 from tests.support.planted import PLANTED_FAKE
 from tests.support.recordings import replay
+from tests.support.server import FAULTY_FAKE
 from vlserve.engine.interface import RUNNER_VARIABLE
 from vlserve.errors import UsageError
 
@@ -52,6 +53,25 @@ def test_the_first_bundle_format_is_run(bundle, monkeypatch):
     monkeypatch.setenv(RUNNER_VARIABLE, PLANTED_FAKE)
     done = replay("crash", bundle, "--model", tiny("idefics3"), "--watchdog-timeout", 60, "--json")
     assert (done.status, done.json["request_ids"]) == (1, ["leak", "trip"])
+
+
+def test_the_second_capture_format_is_read():
+    with open_source(SAMPLES / "capture-v2") as source:
+        outcomes = [(r.id, source.outcomes[key].end) for key, r in source.requests.items()]
+        assert outcomes == [("photo", "answered"), ("response", "answered"), ("stuck", "error")]
+        assert {fault.kind for fault in source.incidents} == {"stall"}
+
+
+def test_the_second_bundle_format_is_run(monkeypatch):
+    monkeypatch.setenv(RUNNER_VARIABLE, FAULTY_FAKE)
+    flags = ("--model", tiny("idefics3"), "--watchdog-timeout", 60, "--json")
+    done = replay("crash", SAMPLES / "bundle-v2", *flags)
+    assert (done.status, done.json["fault"], done.json["request_ids"]) == (1, "stall", ["stuck"])
+
+
+def test_a_gateways_bundle_is_read():
+    listed = replay("show", SAMPLES / "traffic-bundle-v2", "--json").json
+    assert [entry["request_id"] for entry in listed["entries"]] == ["calm", "guilty"]
 
 
 def test_a_capture_cut_anywhere_loses_its_last_line_at_most(capture):
