@@ -9,11 +9,12 @@ import pytest
 
 from tests.support.batches import content, jsonl, line, parse
 from tests.support.checkpoints import tiny
-from tests.support.server import FAKE, environment, wait_for
-from vlserve.batches import results
+from tests.support.server import FAKE, FAULTY_FAKE, environment, wait_for
+from vlserve.batches import results, trouble
 from vlserve.batches.offline import run_file
 from vlserve.batches.output import Output
 from vlserve.config import Settings
+from vlserve.engine.interface import RUNNER_VARIABLE
 from vlserve.errors import UsageError
 
 
@@ -45,6 +46,16 @@ def test_run_batch_resumes_after_a_kill_and_after_ctrl_c(tmp_path):
         (f"页{i}", str(i)) for i in range(150)
     ]
     assert refused["response"]["status_code"] == 400
+
+
+def test_lines_that_keep_breaking_the_engine_end_the_run_with_a_message(tmp_path, monkeypatch):
+    monkeypatch.setenv(RUNNER_VARIABLE, FAULTY_FAKE)
+    monkeypatch.setattr(trouble, "CONVICTIONS", 1)
+    (tmp_path / "in").write_bytes(jsonl([line("a", "[[fault:raise]]")]))
+    settings = Settings(model=str(tiny("llama")), data_dir=str(tmp_path))
+    with pytest.raises(UsageError, match="broke the engine"):
+        run_file(settings, tmp_path / "in", tmp_path / "out")
+    assert parse((tmp_path / "out").read_bytes())[0]["response"]["status_code"] == 500
 
 
 @pytest.mark.parametrize(

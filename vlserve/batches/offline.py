@@ -16,6 +16,7 @@ from vlserve.batches.output import Output
 from vlserve.batches.progress import progress
 from vlserve.batches.reader import Survey, Unreadable, line_limit, survey
 from vlserve.batches.results import Result
+from vlserve.batches.trouble import KeepsBreaking
 from vlserve.checkpoint import checkpoint_for
 from vlserve.config import Settings
 from vlserve.errors import UsageError
@@ -103,6 +104,8 @@ async def local_service(
         yield service
         if given_up.done():
             raise UsageError(f"The engine keeps failing; what it answered is saved. {RESUME}")
+    except KeepsBreaking as error:
+        raise UsageError(f"{error} What was answered is saved.") from error
     finally:
         await service.stop()
 
