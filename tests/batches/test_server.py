@@ -105,15 +105,20 @@ def test_the_client_pages_cancels_and_deletes(server):
 
 def test_the_example_in_the_docs_runs(server, tmp_path, monkeypatch, capsys):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/batches.md").read_text(), re.S)[1]
-    (tmp_path / "scans").mkdir()
-    Image.new("L", (200, 280), 255).save(tmp_path / "scans/page 1.tiff")
-    (tmp_path / "scans/notes.txt").write_text("not a scan")
+    (tmp_path / "photos").mkdir()
+    Image.new("L", (200, 280), 255).save(tmp_path / "photos/photo 1.tiff")
+    (tmp_path / "photos/notes.txt").write_text("not a photo")
     monkeypatch.chdir(tmp_path)
     code = code.replace("http://127.0.0.1:8000", server.url).replace("EMPTY", server.api_key)
-    exec(code.replace("this page.", "[[say:Dear Sir]]"), {})
-    assert {p.name: p.read_text() for p in tmp_path.glob("text/*")} == {
-        "page 1.tiff.txt": "Dear Sir"
-    }
+    code = code.replace("this photo.", "[[say:A white wall]]")
+
+    def saved():
+        return {path.name: path.read_text() for path in tmp_path.glob("answers/*")}
+
+    exec(code.replace("512", "2"), {})
+    assert "photo 1.tiff was cut off: length" in capsys.readouterr().out and not saved()
+    exec(code, {})
+    assert saved() == {"photo 1.tiff.txt": "A white wall"}
     assert "notes.txt failed:" in capsys.readouterr().out
 
 

@@ -1,12 +1,14 @@
 """A `file_id` stands for the uploaded file, in every protocol."""
 
+import re
+
 import pytest
 
 from replay.bench import pdf
 from tests.support.batches import content, jsonl, parse
 from tests.support.checkpoints import tiny
 from tests.support.media import file_part, turn
-from tests.support.server import FAKE, Server, wait_for
+from tests.support.server import FAKE, ROOT, Server, wait_for
 
 CHAT = "/v1/chat/completions"
 PDF = pdf.write([pdf.text(9, 50, f"Page {n}") for n in (1, 2)], page="/MediaBox [0 0 99 99]")
@@ -51,6 +53,14 @@ def test_an_id_gives_the_answer_of_the_files_data(server):
     batch = batches.create(input_file_id=lines, endpoint=CHAT, completion_window="24h")
     output = wait_for(lambda: batches.retrieve(batch.id).output_file_id)
     assert list(map(content, parse(server.client.files.content(output).read()))) == [expected]
+
+
+def test_the_example_in_the_docs_runs(server, tmp_path, monkeypatch, capsys):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/documents.md").read_text(), re.S)[1]
+    (tmp_path / "report.pdf").write_bytes(PDF)
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("http://127.0.0.1:8000", server.url).replace("total?", "[[say:42]]"), {})
+    assert capsys.readouterr().out == "42\n"
 
 
 def test_a_file_that_is_gone_too_large_or_no_document_is_refused(server):
