@@ -8,6 +8,7 @@ from tests.support.engines import Driver, edited, load, mixed_requests, tiny_che
 from tests.support.published import PUBLISHED, published
 from vlserve.checkpoint import describe
 from vlserve.errors import UsageError
+from vlserve.kernels.cpu.library import Format
 from vlserve.kernels.reference import Kernels
 from vlserve.layers.weights import Weights
 from vlserve.models import build_model
@@ -92,3 +93,12 @@ def test_published_tensors_load_with_none_missing_or_left_over(name):
         linears = (layer.mixer.qkv, layer.mlp.up, layer.mlp.down)
         sizes = [size for x in linears for size in x.weight.shape]
         assert not any(size % 8 for size in sizes), "cuBLAS would use a slow kernel"
+
+
+def test_int8_leaves_more_bits_to_a_towers_first_and_last_products():
+    model = load(tiny_checkpoint("idefics3"), dtype="auto", quantization="int8").model
+    tower = model.tower
+    ends = (tower.patch_embedding, tower.projection)
+    bulk = (tower.layers[0].mlp.up, model.layers[0].mixer.qkv, model.head)
+    assert {linear.weight.native.format for linear in ends} == {Format.INT16}
+    assert {linear.weight.native.format for linear in bulk} == {Format.INT8}

@@ -64,6 +64,8 @@ class Kernels:
         self.tick: Callable[[], None] = lambda: None
         # Long work takes this many rows at a time, to bound its memory and to keep ticking.
         self.slab_rows = 1024 if device.type == "cpu" else 8192
+        # These pack the few weights that are worth more bits than the rest. Either can run them.
+        self.finer = self
 
     def slabs(self, start: int, stop: int) -> Iterator[slice]:
         for row in range(start, stop, self.slab_rows):

@@ -34,6 +34,7 @@ _UNUSED = re.compile(
     r"|[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point))$"
 )
 _DECODER_LAYER = re.compile(r"(?!.*vis(ual|ion)).*\.layers\.")
+_BULK = re.compile(r"\.(layers|blocks)\.\d|^lm_head")
 
 
 class Weights:
@@ -175,7 +176,7 @@ class Weights:
     def linear(self, parts: dict[str, int], *inputs: int, bias: bool) -> Linear:
         """One product from layers that share an input. `parts` gives each one's outputs."""
         first, *rest = (self.matrix(name, n, *inputs, bias=bias) for name, n in parts.items())
-        return first.join(rest).pack(self.kernels)
+        return first.join(rest).pack(self.packer(next(iter(parts))))
 
     def mlp(
         self, names: Sequence[str], sizes: Sequence[int], activation: Activation, *, bias: bool
@@ -186,9 +187,14 @@ class Weights:
         first, *rest = (
             self.matrix(name, inner, inputs, bias=bias).pad("outputs", zeros) for name in names[:-1]
         )
-        up = first.join(rest).pack(self.kernels, gated=bool(rest))
+        packer = self.packer(names[0])
+        up = first.join(rest).pack(packer, gated=bool(rest))
         down = self.matrix(names[-1], outputs, inner, bias=bias).pad("inputs", zeros)
-        return Mlp(self.kernels, up, activation, down.pack(self.kernels))
+        return Mlp(self.kernels, up, activation, down.pack(packer))
+
+    def packer(self, name: str) -> Kernels:
+        """A tower's first and last products are little of its work, and most of its error."""
+        return self.kernels if _BULK.search(name) else self.kernels.finer
 
     def norm(self, name: str, size: int, eps: float, *, bias: bool = False) -> Norm:
         place = self.kernels.place

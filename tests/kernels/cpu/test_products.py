@@ -168,3 +168,12 @@ def test_packed_weights_take_the_memory_that_was_promised(kernels, stored):
 
 def test_no_rows_give_no_rows(kernels):
     assert kernels.logits(torch.empty(0, 8), kernels.pack(torch.ones(5, 8))).shape == (0, 5)
+
+
+def test_the_largest_input_may_meet_the_largest_weight(instruction_set):
+    """A tile of several rows adds inputs to weights in 16 bits, and a lone row does not."""
+    kernels = CpuKernels(instruction_set, "auto")
+    linear, x = kernels.pack(torch.ones(32, 64)), torch.eye(64)
+    together = kernels.linear(x, linear)
+    torch.testing.assert_close(together, torch.ones(64, 32))
+    assert torch.equal(together, torch.cat([kernels.linear(row, linear) for row in x.split(1)]))

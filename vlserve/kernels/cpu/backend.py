@@ -64,6 +64,8 @@ class CpuKernels(Kernels):
         self._arena = memory.Arena()
         self._native_tick = c.Tick(self._tick)
         self._tick_error: BaseException | None = None
+        if precision == "int8":
+            self.finer = CpuKernels(instruction_set, "auto")
 
     def describe(self) -> dict[str, str]:
         own = {"dtype": self._format_name, "instruction_set": self.instruction_set}

@@ -43,9 +43,10 @@ class GlmTower(RotaryTower):
         width, merge = spec.hidden_size, spec.merge_size
         self.norm = self.load_norm(weights, f"{root}.post_layernorm", width)
         # The convolution's inputs go feature by feature, and a token's go patch by patch.
-        convolution = weights.matrix(f"{root}.downsample", outputs, width, merge, merge, bias=True)
+        name = f"{root}.downsample"
+        convolution = weights.matrix(name, outputs, width, merge, merge, bias=True)
         by_patch = torch.arange(width * merge**2).view(width, -1).T.flatten()
-        self.downsample = convolution.select("inputs", by_patch).pack(self.kernels)
+        self.downsample = convolution.select("inputs", by_patch).pack(weights.packer(name))
         name = f"{root}.merger"
         self.projection = weights.linear({f"{name}.proj": outputs}, outputs, bias=False)
         self.projection_norm = weights.norm(

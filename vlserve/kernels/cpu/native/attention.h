@@ -169,7 +169,8 @@ struct VisionBatch {
         batch.lengths = lengths.data(), batch.tables = tables.data(), batch.slots = slots.data();
         cache = {nullptr, nullptr, pages, PAGE, narrow};
         with_cache(cache, [&](auto math) {
-            int64_t words = Pages<decltype(math)>(cache, heads).offset(round_up(pages, SHELF), 0, 0);
+            int64_t words =
+                Pages<decltype(math)>(cache, heads).offset(round_up(pages, SHELF), 0, 0);
             cache.keys = scratch.take<int32_t>(words), cache.values = scratch.take<int32_t>(words);
         });
     }

@@ -39,7 +39,8 @@ inline void store_first(float* p, Floats x, int n) {
 
 // The low half of each word, to the low or the high half of each word at `p`.
 inline void store_halves(int32_t* p, int high, Words x) {
-    UNROLLED for (int i = 0; i < LANES; i++) reinterpret_cast<int16_t*>(p + i)[high] = Shorts(x)[2 * i];
+    UNROLLED for (int i = 0; i < LANES; i++) reinterpret_cast<int16_t*>(p + i)[high] =
+        Shorts(x)[2 * i];
 }
 
 inline Words to_int16(Words a, Words b) {

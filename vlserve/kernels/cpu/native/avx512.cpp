@@ -22,7 +22,9 @@ inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline Floats nearest(Floats x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC); }
 // n less its floor, and x times two to that floor. Together they give 0 for n = -inf.
-inline Floats fraction(Floats n) { return _mm512_reduce_ps(n, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC); }
+inline Floats fraction(Floats n) {
+    return _mm512_reduce_ps(n, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC);
+}
 inline Floats times_power_of_two(Floats x, Floats n) { return _mm512_scalef_ps(x, n); }
 inline Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 inline Floats permute(Floats x, Words from) { return _mm512_permutexvar_ps(__m512i(from), x); }

@@ -112,7 +112,8 @@ inline void rotate_and_cache(Worker& worker, const float* qkv, int first, int co
             normalize_and_rotate(k, dim, heads.k_norm, batch, token, key);
             copy_row(k + heads.kv * dim, dim, value);
             with_cache(cache, [&](auto math) {
-                Pages<decltype(math)>(cache, heads).write(batch.slots[token], head, key, value, dim);
+                Pages<decltype(math)>(cache, heads)
+                    .write(batch.slots[token], head, key, value, dim);
             });
         }
     });

@@ -14,6 +14,17 @@ inline bool should_cross(int rows) {
     return CAN_CROSS && rows >= LEAST_CROSSED_ROWS && __builtin_cpu_is("amd");
 }
 
+// Calls f with a tile's rows, and whether it is crossed, as compile-time constants.
+template <class Math, class F>
+inline void with_tile(int rows, bool crossed, F f) {
+    with_count<TILE_ROWS>(rows, [&](auto n) {
+        if constexpr (Math::CROSSES && n >= LEAST_CROSSED_ROWS) {
+            if (crossed) return f(n, std::true_type());
+        }
+        f(n, std::false_type());
+    });
+}
+
 // Three in four, which keeps both kinds of pipe busy.
 constexpr bool is_crossed(int row, int column) { return column || row % 2; }
 

@@ -73,6 +73,8 @@ struct Codes {
 };
 
 template <class Storage>
+constexpr bool IS_PACKED = !std::is_same_v<Storage, Whole>;
+template <class Storage>
 constexpr int CODE_BITS = 0;
 template <int BITS>
 constexpr int CODE_BITS<Codes<BITS>> = BITS;

@@ -4,7 +4,6 @@
 #include "packing.h"
 
 constexpr int BLOCK_ROWS = 192;    // rows that meet a panel while it is in cache
-constexpr int FEW_ROWS = 12;       // up to here, each tile streams and unpacks a panel for itself
 constexpr int PIECE_WORDS = 512;   // steps of a panel that stay in cache for those rows
 // A stream is fetched into the second cache, which can wait for more lines, and then the first.
 constexpr int FAR_AHEAD = 8192 / sizeof(Words), NEAR_AHEAD = 1024 / sizeof(Words);
@@ -17,13 +16,23 @@ inline int run_length(int rows, int threads) {
     return round_up(pieces(rows, pieces(rows, most)), TILE_ROWS);
 }
 
-// Adds ROWS rows of `x` times `words` steps of a panel to `total`, or starts it if `fresh`. `x` is
-// [line][TILE_ROWS][LINE]. To keep memory busy during the arithmetic, a STREAMED panel is fetched
-// just ahead; otherwise each step fetches `pace` bytes more from `ahead`.
-template <class Math, class Storage, int ROWS, bool STREAMED, bool CROSSED>
-__attribute__((noinline)) void multiply_tile(const Words* weights, int group_words,
-                                             const int32_t* x, const Groups* groups, int words,
-                                             Words* total, bool fresh, const char* ahead, int pace) {
+// A piece of a panel is unpacked by the first tile that meets it, as it streams in from memory.
+enum Turn { ONLY_TILE, FIRST_TILE, LATER_TILE };
+
+struct Piece {
+    const Words* weights;
+    int words, group_words;
+    Words* unpacked;    // by the first tile, for the later ones
+    const char* ahead;  // which share out fetching the next piece,
+    int pace;           // this many bytes a step
+};
+
+// Adds ROWS rows of `x` times a piece to `total`, or starts it if `fresh`. `x` is
+// [line][TILE_ROWS][LINE].
+template <class Math, class Storage, int ROWS, Turn TURN, bool CROSSED>
+__attribute__((noinline)) void multiply_tile(const Piece& piece, const int32_t* x,
+                                             const Groups* groups, Words* total, bool fresh) {
+    auto [weights, words, group_words, unpacked, ahead, pace] = piece;
     Reader<Storage> w(weights, group_words);
     constexpr int RUN = Math::GROUPED ? GROUP_WORDS : LINE;
     Words sums[ROWS][2] = {};
@@ -40,17 +49,21 @@ __attribute__((noinline)) void multiply_tile(const Words* weights, int group_wor
         ROLLED for (int run = 0; run < LINE / RUN; run++) {
             if constexpr (Math::GROUPED) start_groups(sums, groups + run);
             ROLLED for (int pair = 0; pair < RUN / 2; pair++, w.advance(), x += 2) {
-                if constexpr (STREAMED) {
+                if constexpr (TURN == LATER_TILE) {
+                    fetch<1, 2>(ahead += pace), fetch<1, 2>(ahead += pace);
+                } else {
                     constexpr int BYTES = Storage::VECTORS * sizeof(Words);
                     fetch<BYTES, 2>(w.at + FAR_AHEAD), fetch<BYTES>(w.at + NEAR_AHEAD);
                 }
-                UNROLLED for (int step = 0; !STREAMED && step < 2; step++) {
-                    __builtin_prefetch(ahead += pace, 0, 2);
-                    if (step == 0 || 2 * TILE_ROWS > LINE) __builtin_prefetch(later_rows);
-                    later_rows += TILE_ROWS;
-                }
-                auto read = [&](int step, int c) { return w.get(2 * step + c); };
+                if constexpr (TURN != ONLY_TILE) fetch<2 * TILE_ROWS * 4>(later_rows);
+                later_rows += 2 * TILE_ROWS;
+                auto read = [&, copy = unpacked](int step, int c) {
+                    Words column = w.get(2 * step + c);
+                    if (TURN == FIRST_TILE && IS_PACKED<Storage>) copy[2 * step + c] = column;
+                    return column;
+                };
                 accumulate_two<Math, CROSSED>(sums, read, x, LINE);
+                unpacked += 4;
             }
             if constexpr (Math::GROUPED) widen_groups<Math>(sums, groups + run, total);
         }
@@ -59,26 +72,17 @@ __attribute__((noinline)) void multiply_tile(const Words* weights, int group_wor
     if constexpr (!Math::GROUPED) store_tile(sums, total, PANEL);
 }
 
-template <class Math, class Storage, int ROWS>
-inline auto choose_tile(bool streamed, bool crossed) {
-    if constexpr (Math::CROSSES && ROWS >= LEAST_CROSSED_ROWS) {
-        if (crossed && streamed) return multiply_tile<Math, Storage, ROWS, true, true>;
-        if (crossed) return multiply_tile<Math, Whole, ROWS, false, true>;
-    }
-    if (streamed) return multiply_tile<Math, Storage, ROWS, true, false>;
-    return multiply_tile<Math, Whole, ROWS, false, false>;
-}
-
-template <class Storage>
-inline const Words* unpack(const Words* weights, int group_words, int words, Words* copy) {
-    if constexpr (std::is_same_v<Storage, Whole>) return weights;
-    Reader<Storage> w(weights, group_words);
-    for (int i = 0; i < 2 * words; i += 4, w.advance()) {
-        if (i % (2 * LINE) == 0) w.start_line();
-        Words steps[] = {w.get(0), w.get(1), w.get(2), w.get(3)};
-        UNROLLED for (int j = 0; j < 4; j++) copy[i + j] = steps[j];
-    }
-    return copy;
+template <class Math, class Storage>
+inline auto choose_tile(int rows, Turn turn, bool crossed) {
+    decltype(&multiply_tile<Math, Whole, 1, ONLY_TILE, false>) tile;
+    with_tile<Math>(rows, crossed, [&](auto n, auto c) {
+        tile = turn == ONLY_TILE ? multiply_tile<Math, Storage, n, ONLY_TILE, c>
+                                 : multiply_tile<Math, Whole, n, LATER_TILE, c>;
+        if constexpr (n == TILE_ROWS) {
+            if (turn == FIRST_TILE) tile = multiply_tile<Math, Storage, n, FIRST_TILE, c>;
+        }
+    });
+    return tile;
 }
 
 // What a result does to the number that is in its place.
@@ -100,8 +104,8 @@ inline void claim_lines(const Linear& linear, const Output& output, int64_t firs
     }
 }
 
-// Scales a tile's sums, and applies the bias, activation, gate and residual. Each is a short loop of
-// its own over the tile, so that the vectors' latencies overlap.
+// Scales a tile's sums, and applies the bias, activation, gate and residual. Each is a short loop
+// of its own over the tile, so that the vectors' latencies overlap.
 template <bool INTEGER>
 void finish_tile(Words* sums, int rows, bool crossed, const RowScale* scales, const Words* header,
                  const Linear& linear, const Output& output, int64_t first_row, int panel) {
@@ -113,7 +117,8 @@ void finish_tile(Words* sums, int rows, bool crossed, const RowScale* scales, co
         if (crossed) uncross(own, r, scales[r].crossed, header + Packed::TERMS);
         UNROLLED for (int c = 0; c < 2; c++) {
             Floats sum = to_floats(own[c] - scales[r].excess) * scales[r].scale;
-            values[2 * r + c] = INTEGER ? fma(sum, steps[c], biases[c]) : Floats(own[c]) + biases[c];
+            values[2 * r + c] =
+                INTEGER ? fma(sum, steps[c], biases[c]) : Floats(own[c]) + biases[c];
         }
     }
     const int gated = linear.gated, width = linear.outputs;
@@ -194,28 +199,26 @@ private:
         using Math = typename W::Math;
         using Storage = typename W::Storage;
         const Words *header = packed.panel(panel), *next = header + packed.header;
-        bool streamed = rows <= FEW_ROWS;
-        int pace = pieces(Storage::VECTORS * sizeof(Words) / 2, pieces(rows, TILE_ROWS));
+        int later_tiles = pieces(rows, TILE_ROWS) - 1;
+        int pace = pieces(Storage::VECTORS * sizeof(Words) / 2, std::max(later_tiles, 1));
         Words totals[2 * BLOCK_ROWS];
         for (int done = 0; done < packed.words; done += PIECE_WORDS) {
             int words = std::min(PIECE_WORDS, packed.words - done);
             bool last = done + words == packed.words;
-            // For many rows a piece is unpacked once, and the tiles share out fetching the next.
-            const Words* w =
-                streamed ? next : unpack<Storage>(next, packed.group_words, words, copy);
+            Piece piece{next, words, packed.group_words, copy, nullptr, pace};
             next += packed.vectors<Storage>(words);
-            const char* ahead = reinterpret_cast<const char*>(next);
-            for (int row = first; row < first + rows; row += TILE_ROWS, ahead += pace * words) {
+            piece.ahead = reinterpret_cast<const char*>(next + FAR_AHEAD);
+            for (int row = first; row < first + rows; row += TILE_ROWS) {
                 int count = std::min(TILE_ROWS, first + rows - row);
                 int64_t at = int64_t(row) * packed.words + done * TILE_ROWS;
                 Words* sums = totals + 2 * (row - first);
                 if (last) claim_lines(linear, output, row, count, panel);
+                Turn turn = row > first ? LATER_TILE : later_tiles ? FIRST_TILE : ONLY_TILE;
                 bool crossed = Math::CROSSES && should_cross(count);
-                with_count<TILE_ROWS>(count, [&](auto n) {
-                    auto tile = choose_tile<Math, Storage, n>(streamed, crossed);
-                    tile(w, packed.group_words, encoded + at, groups + at / GROUP_WORDS, words,
-                         sums, done == 0, ahead, pace);
-                });
+                choose_tile<Math, Storage>(count, turn, crossed)(
+                    piece, encoded + at, groups + at / GROUP_WORDS, sums, done == 0);
+                if (turn == LATER_TILE) piece.ahead += pace * words;
+                else if (IS_PACKED<Storage>) piece.weights = copy;
                 if (!last) continue;
                 finish_tile<Math::PEAK != 0>(sums, count, crossed, scales + row, header, linear,
                                              output, row, panel);

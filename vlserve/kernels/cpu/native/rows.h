@@ -93,7 +93,8 @@ inline float sum_over(int n, F f) {
 }
 
 inline void copy_row(const float* x, int n, float* out) {
-    each_vector(n, [&](int64_t i, int left) { store_first(out + i, load_first(x + i, left), left); });
+    each_vector(n,
+                [&](int64_t i, int left) { store_first(out + i, load_first(x + i, left), left); });
 }
 
 // Returns the row's new size.

@@ -63,9 +63,11 @@ public:
     // Writes a Partial for each row, which means nothing if the row sees no key.
     void attend(const Queries& queries, float* partials) {
         int count = queries.visible[queries.rows - 1], size = Partial::size(padded_dim);
-        bool crossed = Math::CROSSES && should_cross(queries.rows) && !cold;  // or memory is the limit
+        bool crossed =
+            Math::CROSSES && should_cross(queries.rows) && !cold;  // or memory is the limit
         if (crossed && !has_key_terms) total_key_terms();
-        with_tile(queries.rows, crossed, [&](auto n, auto c) { score<n, c>(queries, count); });
+        with_tile<Math>(queries.rows, crossed,
+                        [&](auto n, auto c) { score<n, c>(queries, count); });
         if (INTEGER && cold) find_value_factors();
         if (crossed) soften<true>(queries, count, partials + padded_dim);
         else soften<false>(queries, count, partials + padded_dim);
@@ -77,12 +79,13 @@ public:
             pages[count / PAGE] = keep_first(values[count / PAGE], count % PAGE, last);
         int page_count = pieces(count, PAGE);
         if (crossed && values_in_terms != count) total_value_terms(pages, count);
-        with_tile(queries.rows, crossed, [&](auto n, auto c) {
+        with_tile<Math>(queries.rows, crossed, [&](auto n, auto c) {
             int at = 0;
             for (; at + LANES < dim; at += 2 * LANES)
                 weigh<n, 2, c>(pages, page_count, at, partials);
             if (at < dim) weigh<n, 1, false>(pages, page_count, at, partials), at += LANES;
-            for (int r = 0; at < padded_dim && r < n; r++) store(partials + r * size + at, Floats{});
+            for (int r = 0; at < padded_dim && r < n; r++)
+                store(partials + r * size + at, Floats{});
         });
         cold = false;
     }
@@ -90,16 +93,6 @@ public:
 private:
     static constexpr int G = Math::PER_WORD;
     static constexpr bool INTEGER = Pages<Math>::INTEGER;
-
-    template <class F>
-    static void with_tile(int rows, bool crossed, F f) {
-        with_count<TILE_ROWS>(rows, [&](auto n) {
-            if constexpr (Math::CROSSES && n >= LEAST_CROSSED_ROWS) {
-                if (crossed) return f(n, std::true_type());
-            }
-            f(n, std::false_type());
-        });
-    }
 
     __attribute__((always_inline)) void fetch_scales(int page) const {
         __builtin_prefetch(keys[page] + scales_at), __builtin_prefetch(values[page] + scales_at);
@@ -171,7 +164,8 @@ private:
                 steps[c] = load(k[c] + scales_at), logs[c] = value_logs(key + c * LANES);
             const bool all_seen = key + 2 * LANES <= queries.visible[0];
             UNROLLED for (int r = 0; r < ROWS; r++) {
-                if (CROSSED) uncross(sums[r], r, queries.scales[r].crossed, key_terms + key / LANES);
+                if (CROSSED)
+                    uncross(sums[r], r, queries.scales[r].crossed, key_terms + key / LANES);
                 Floats x[2], step = splat(query_steps[r]);
                 UNROLLED for (int c = 0; c < 2; c++) {
                     x[c] = INTEGER ? fma(to_floats(sums[r][c]) * steps[c], step, -logs[c])
@@ -181,7 +175,8 @@ private:
                     int seen = queries.visible[r] - key - c * LANES;
                     x[c] = lane_numbers() < seen ? x[c] : splat(-INFINITY);
                 }
-                store(scores + r * STRIDE + key, x[0]), store(scores + r * STRIDE + key + LANES, x[1]);
+                store(scores + r * STRIDE + key, x[0]),
+                    store(scores + r * STRIDE + key + LANES, x[1]);
                 most[r] = max(most[r], max(x[0], x[1]));
             }
         }
@@ -241,12 +236,15 @@ private:
             ROLLED for (int pair = 0; pair < PAGE / G / 2; pair++, v += 2 * width, weights += 2) {
                 if (fetching) fetch<2 * sizeof sums[0], 2>(ahead);
                 ahead += 2 * COLUMNS * LANES;
-                auto read = [&](int step, int c) { return load<Words>(v + step * width + c * LANES); };
+                auto read = [&](int step, int c) {
+                    return load<Words>(v + step * width + c * LANES);
+                };
                 accumulate_two<Math, CROSSED>(sums, read, weights, STRIDE);
             }
         }
         UNROLLED for (int r = 0; INTEGER && r < ROWS; r++) {
-            if constexpr (CROSSED) uncross(sums[r], r, weight_terms[r], value_terms + first_dim / LANES);
+            if constexpr (CROSSED)
+                uncross(sums[r], r, weight_terms[r], value_terms + first_dim / LANES);
             UNROLLED for (Words& sum : sums[r]) sum = Words(to_floats(sum));
         }
         store_tile(sums, partials + first_dim, Partial::size(padded_dim));
