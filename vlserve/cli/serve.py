@@ -98,15 +98,19 @@ def _warn_of_lost_bundles(settings: Settings) -> None:
 
 
 def _server(settings: Settings) -> "Server":
-    from vlserve.server import Server
-
     if settings.replicas is not None:
         from vlserve import replicas
+        from vlserve.server import Server
 
         return Server(replicas.backend(settings))
+    from vlserve.supervisor.child import Launcher
+
+    launcher = Launcher()
+    launcher.warm()  # The engine imports torch while this process imports the server.
+    from vlserve.server import Server
     from vlserve.serving.engine import EngineBackend
 
-    return Server(EngineBackend(settings))
+    return Server(EngineBackend(settings, launcher=launcher))
 
 
 async def _before(work: Awaitable[Any], interruption: Awaitable[Any]) -> bool:

@@ -28,13 +28,18 @@ class EngineBackend(Backend):
     supervisor: Supervisor
     _preparer: Preparer
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint | None = None,
+        launcher: Launcher | None = None,
+    ) -> None:
         """With no checkpoint given, `find_model` finds or downloads it."""
         super().__init__(settings)
         self._given = checkpoint
         self._created = int(time.time())
         self._built = False
-        self._launcher = Launcher()
+        self._launcher = launcher or Launcher()
 
     async def find_model(self) -> Checkpoint:
         settings = self.settings
