@@ -114,6 +114,7 @@ class AsyncChannel(Generic[T]):
 
     def __init__(self, sock: socket.socket, incoming: Any, longest: int) -> None:
         sock.setblocking(False)
+        _widen(sock)
         self.socket = sock
         self._decoder: msgpack.Decoder[T] = msgpack.Decoder(incoming)
         self._longest = longest

@@ -86,12 +86,10 @@ class MediaScreen:
         file = visual.files[0]
         key = file.sha256, visual.page, visual.item.dpi
         if (changed := self._pictures.get(key)) is None:
-            data = (await self._loader.export(visual, allowance)).data
-            changed = b"" if data == file.data else data
+            changed = (await self._loader.export(visual, allowance)).data
             with contextlib.suppress(ValueError):  # larger than the whole cache
                 self._pictures[key] = changed
-        else:
-            allowance.hold(len(changed or file.data))
+        allowance.hold(len(changed or file.data))
         if allowance.held > self._max_bytes:
             message = f"as pictures, the files pass the limit of {self._max_bytes:,} bytes"
             raise ApiError(413, "request_too_large", message, visual.item.param)

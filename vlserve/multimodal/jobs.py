@@ -61,6 +61,7 @@ class ExportImage(Struct, frozen=True, tag=True):
     page: int = 1
     source: Source = Source()
     max_pixels: int = limits.IMAGE_PIXELS  # a larger page is scaled down
+    echo: bool = True  # if not, a file that is plain already comes back empty
 
 
 class ProbeVideo(Struct, frozen=True, tag=True):

@@ -45,7 +45,7 @@ class Visual(Struct, frozen=True):
 
     @property
     def source(self) -> Source:
-        return Source(self.item.dpi, self.files[0].sha256 if self.page else b"")
+        return Source(self.item.dpi, self.files[0].sha256)
 
 
 class Decoded(Struct, frozen=True):
@@ -178,7 +178,8 @@ class Loader:
                 raise BadMedia(
                     'the file is a PDF; send it as {"type": "file", "file": {"file_data": ...}}'
                 )
-            job = jobs.ProbeImage(((1, 1),) if item.listed else item.pages, Source(item.dpi))
+            source = Source(item.dpi, file.sha256)
+            job = jobs.ProbeImage(((1, 1),) if item.listed else item.pages, source)
         if (pages := self._headers.get(key := (file.sha256, job))) is None:
             reply, _ = await self.pool.run(job, file.data, self._seconds, allowance.background)
             assert isinstance(reply, Header | Pages)
@@ -188,13 +189,12 @@ class Loader:
         return pages
 
     async def export(self, visual: Visual, allowance: Allowance) -> Picture:
-        """An image or a page, for another program to read."""
-        job = jobs.ExportImage(visual.page or 1, visual.source)
+        """An image or a page, for another program to read. Empty if the file itself will do."""
+        job = jobs.ExportImage(visual.page or 1, visual.source, echo=False)
         with blame(visual.item, visual.page):
             data = visual.files[0].data
             picture, _ = await self.pool.run(job, data, self._seconds, allowance.background)
         assert isinstance(picture, Picture)
-        allowance.hold(len(picture.data))
         return picture
 
     async def decode(self, visual: Visual, layout: Layout, allowance: Allowance) -> Decoded:

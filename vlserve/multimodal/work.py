@@ -66,7 +66,9 @@ def _image_job(job: jobs.ImageJob, document: Document) -> Iterator[Reply]:
     index = job.page - 1
     header = _header(document, index)
     if isinstance(job, jobs.ExportImage):
-        yield jobs.Picture(_export(document, header, job), document.text(index))
+        data = _export(document, header, job)
+        needed = job.echo or data is not document.given
+        yield jobs.Picture(data if needed else b"", document.text(index))
         return
     for pixels in prepare(document.render(index), job.recipe):
         yield jobs.Piece(pixels, pixels.digest(job.grid) if job.grid else "")

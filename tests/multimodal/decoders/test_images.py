@@ -1,6 +1,7 @@
 """The model gets what a viewer shows."""
 
 import io
+import random
 import struct
 import zlib
 
@@ -284,3 +285,17 @@ def test_only_a_plain_jpeg_or_png_is_exported_as_it_came():
     ):
         image = Image.open(io.BytesIO(exported(data)))
         assert (image.format, image.tobytes()) == ("PNG", seen(data).tobytes())
+
+
+def test_the_quick_check_of_a_jpeg_refuses_what_decoding_does():
+    rng, refusals = random.Random(0), 0
+    noise = Image.frombytes("RGB", (48, 32), rng.randbytes(48 * 32 * 3))
+    for options in ({}, {"progressive": True}, {"restart_marker_blocks": 1}) * 200:
+        data = bytearray(encode(noise, "JPEG", **options))
+        data[rng.randrange(3, len(data) - 2)] = rng.choice([0, 255, rng.randrange(256)])
+        *_, checked = Work().answer(jobs.ExportImage(), bytes(data))
+        recipe = jobs.Recipe(sizes=(), resample=0)
+        *_, decoded = Work().answer(jobs.DecodeImage(recipe), bytes(data))
+        assert isinstance(checked, jobs.Refused) == isinstance(decoded, jobs.Refused)
+        refusals += isinstance(decoded, jobs.Refused)
+    assert 20 < refusals < 300

@@ -16,6 +16,7 @@ class Document(Protocol):
     """A file of pages, counted from 0. Most images are a document of one page."""
 
     paged: bool  # a message about it should name the page
+    given: bytes | None = None  # the file, where `plain_file` may return it
 
     def __len__(self) -> int: ...
 
@@ -32,7 +33,7 @@ class Document(Protocol):
     def plain_file(self) -> bytes | None:
         """The file, if it is a JPEG or a PNG that even a careless reader gets right.
 
-        It has been decoded, so a damaged one raises as in `render`.
+        A damaged one raises, as in `render`.
         """
         return None
 

@@ -33,7 +33,7 @@ class Still(Document):
     paged = False
 
     def __init__(self, data: bytes, media_type: str) -> None:
-        self._given = data
+        self.given: bytes = data
         self._data = png.without_extras(data) if media_type == "image/png" else data
         self._format, plugin = _PLUGINS[media_type]
         try:
@@ -54,20 +54,21 @@ class Still(Document):
         return upright(to_srgb(file), orientation)
 
     def plain_file(self) -> bytes | None:
-        if self._format not in ("JPEG", "PNG") or _XMP_TURN.search(self._given, 0, _EXTRAS):
+        if self._format not in ("JPEG", "PNG") or _XMP_TURN.search(self.given, 0, _EXTRAS):
             return None
         if self._format == "JPEG" and not jpeg.has_end_mark(self._data):
             return None
-        with self._open(self._data) as file:
+        brief = jpeg.without_scan_data(self._data) if self._format == "JPEG" else self._data
+        with self._open(brief) as file:
             if file.mode not in _PLAIN_MODES or _orientation(file) != 1 or not is_srgb(file.info):
                 return None
-            file.draft("L", (1, 1))  # all of a JPEG's data is read, and few pixels are made
+            file.draft("L", (1, 1))  # a JPEG's pixels are not needed
             file.load()
             if file.has_transparency_data and (file.mode != "RGBA" or not _opaque(file)):
                 return None
         # Other readers refuse a PNG for much text, and may take any frame of an animation.
-        modest = len(self._given) - len(self._data) < _EXTRAS
-        return self._given if modest and b"acTL" not in self._given[:_EXTRAS] else self._data
+        modest = len(self.given) - len(self._data) < _EXTRAS
+        return self.given if modest and b"acTL" not in self.given[:_EXTRAS] else self._data
 
     def _open(self, data: bytes) -> ImageFile.ImageFile:
         try:

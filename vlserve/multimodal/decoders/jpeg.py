@@ -1,6 +1,7 @@
-"""Tells a JPEG that lacks only its end mark, as some cameras write them, from one cut short."""
+"""Tells a whole JPEG from one that is cut short. Some cameras leave out only the end mark."""
 
 import io
+import re
 
 from PIL import Image
 
@@ -10,6 +11,7 @@ _SCAN, _END = b"\xff\xda", b"\xff\xd9"
 # Data to go on with, wherever a scan broke off: also after each of the eight restart marks.
 _NOISE = bytes(range(0x25, 0xF0, 7))
 _FILLER = _NOISE + b"".join(bytes([0xFF, 0xD0 + mark]) + _NOISE for mark in range(8))
+_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7]")  # in a scan, those are data and restart marks
 
 
 def has_end_mark(data: bytes) -> bool:
@@ -26,6 +28,22 @@ def with_end_mark(data: bytes) -> bytes:
         if _decoded(data + _END, small) != _decoded(data + _FILLER + _END, small):
             raise BadMedia("the JPEG file is cut short")
     return data + _END
+
+
+def without_scan_data(data: bytes) -> bytes:
+    """A file that libjpeg refuses exactly if it refuses this one, at a fraction of the cost.
+
+    It fails on tables and markers, and never on a scan's coded data. So where one scan runs to the
+    end mark, the data is left out.
+    """
+    at, marker = 2, b""
+    while marker != _SCAN:
+        marker, length = data[at : at + 2], int.from_bytes(data[at + 2 : at + 4])
+        if not b"\xff\xc0" <= marker <= b"\xff\xfe" or b"\xff\xd0" <= marker <= _END or length < 2:
+            return data
+        at += 2 + length
+    following = _MARKER.search(data, at)
+    return data[:at] + _END if following and following[0] == _END else data
 
 
 def _decoded(data: bytes, small: bool) -> bytes:
