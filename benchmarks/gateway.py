@@ -1,4 +1,4 @@
-"""What the gateway costs: its start, its delay, and its share of an engine's throughput.
+"""What the gateway costs: its start, its delay and its throughput. And how soon a fault is shrunk.
 
 Each figure compares requests to an engine with the same ones through a gateway, turn about. The
 engine is the tests' stand-in, which has no model, or with --model a real `vlserve serve`.
@@ -8,9 +8,12 @@ import asyncio
 import io
 import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import click
@@ -99,6 +102,19 @@ async def throughput(engine_url: str, server: Server, tokens: int, rounds: int) 
     )
 
 
+def fatal_pair(folder: Path) -> None:
+    """Two of 200 requests kill the engine, and only when they run together."""
+    texts = [f"Request {n}." + " [[fault:pair]]" * (n in (17, 150)) for n in range(200)]
+    (log := folder / "requests.jsonl").write_bytes(b"\n".join(chat(text, 8) for text in texts))
+    engine = StandIn(folder, "--step", 0.01, journal=False)
+    command = [sys.executable, "-m", "vlserve", "replay", "minimize", str(log), "--json"]
+    command += ["--url", engine.url, "--launch", engine.command, "--out", str(folder / "small")]
+    began = time.monotonic()
+    result = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+    sizes = f"{result['requests_before']} requests to {result['requests_after']}"
+    click.echo(f"minimize: {sizes} in {time.monotonic() - began:.0f} s, {result['trials']} trials")
+
+
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", help="Measure only the throughput, in front of this model.")
 @click.option("--turns", default=100, help="Requests for each delay.")
@@ -131,6 +147,7 @@ def main(model: str | None, turns: int, tokens: int, rounds: int, step: float) -
             gateway(engine, **quiet) as server,
         ):
             uvloop.run(throughput(engine.url, server, tokens, rounds))
+        fatal_pair(Path(folder))
 
 
 if __name__ == "__main__":

@@ -15,23 +15,14 @@ from functools import partial
 
 import click
 
-from benchmarks.soak import DEADLINE, Soak
-from tests.support.load import Stream
+from benchmarks.soak import Soak
 from tests.support.upstreams import StandIn, gateway
 
-POISONS = ("raise", "livelock", "half@2", "broken", "stall@3", "segv", "cut@2", "raise@3")
 MEMORY_MIB = 1024
 
 
 class GatewaySoak(Soak):
-    def poisoner(self, period: float) -> None:
-        for number, kind in enumerate(itertools.cycle(POISONS)):
-            if not self.rest(period):
-                return
-            stream = Stream(self.server, f"[[fault:{kind}]] {number}", image=number)
-            stream.join(DEADLINE)
-            refused = stream.error is not None and stream.error.code == "engine_fault"
-            self.counts["poison refused" if refused else f"BAD: {kind} not refused"] += 1
+    poisons = ("raise", "livelock", "half@2", "broken", "stall@3", "segv", "cut@2", "raise@3")
 
     def striker(self, period: float) -> None:
         rng = random.Random(0)

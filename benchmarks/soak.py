@@ -41,6 +41,8 @@ def innocent(server: Server, number: int) -> Stream:
 
 
 class Soak:
+    poisons: tuple[str, ...] = POISONS
+
     def __init__(self, server: Server, seconds: float, pause: float) -> None:
         self.server, self.pause = server, pause
         self.calm = [innocent(server, n).wait().tokens for n in range(KINDS_OF_REQUEST)]
@@ -70,13 +72,13 @@ class Soak:
                 self.counts["served"] += 1
 
     def poisoner(self, period: float) -> None:
-        for number, kind in enumerate(itertools.cycle(POISONS)):
+        for number, kind in enumerate(itertools.cycle(self.poisons)):
             if not self.rest(period):
                 return
             stream = Stream(self.server, f"[[fault:{kind}]] {number}", image=number)
             stream.join(DEADLINE)
             refused = stream.error is not None and stream.error.code == "engine_fault"
-            self.counts["poison refused" if refused else "BAD: poison not refused"] += 1
+            self.counts["poison refused" if refused else f"BAD: {kind} not refused"] += 1
 
     def striker(self, period: float) -> None:
         for blow in itertools.cycle((signal.SIGKILL, signal.SIGSTOP)):
