@@ -309,8 +309,13 @@ def test_two_requests_that_each_suffice_are_both_named(faulty, runner, tmp_path)
     def twin_chunk(steps):
         steps[-1]["chunks"].append(steps[-1]["chunks"][0] | {"seq": 999, "blocks": [90, 91, 92]})
 
-    add_twin("requests.jsonl", lambda r: r.append({**r[-2], "key": "twin", "id": "two"}))
-    add_twin("sequences.jsonl", lambda r: r.append(next(s for s in r if s["request"]) | twin))
+    def twin_request(records):
+        records.append(
+            next(r for r in records if r.get("id") == "one") | {"key": "twin", "id": "two"}
+        )
+
+    add_twin("requests.jsonl", twin_request)
+    add_twin("sequences.jsonl", lambda records: records.append(records[-1] | twin))
     add_twin("steps.jsonl", twin_chunk)
     suspects = [*read_bundle(bundle).manifest.fault.seqs, 999]
     done = replay("crash", edited(folder, tmp_path / "b", fault={"seqs": suspects}), "--json")
