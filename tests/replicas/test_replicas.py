@@ -14,9 +14,13 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from replay.sources import read_capture
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream, noise_url
 from tests.support.server import FAKE, Server, environment, wait_for
+from vlserve.children import has_exited
+from vlserve.config import Settings
+from vlserve.errors import UsageError
 
 pytest.importorskip("ray.serve")
 
@@ -92,19 +96,19 @@ def test_a_batch_is_spread_over_both(server):
     assert all(after[replica] > before[replica] for replica in before)
 
 
-def test_both_replicas_captures_replay_as_one(server, tmp_path):
+def test_one_capture_has_both_replicas_requests_and_an_engines_fault(server):
     def recorded():
-        command = [sys.executable, "-m", "vlserve", "replay", "diff", "--json"]
-        folders = [server.capture] * 2
-        done = subprocess.run([*command, *folders], capture_output=True, env=environment())
-        return json.loads(done.stdout)["requests"]
+        return read_capture("capture", sorted(server.capture.glob("*.jsonl")))
 
     before, tokens = recorded(), by_replica(server, "vllm:generation_tokens_total")
-    for stream in [Stream(server, f"[[slow:0.05]] record {i}") for i in range(8)]:
-        stream.wait()
+    streams = [Stream(server, f"[[slow:0.05]] record {i}", max_tokens=30) for i in range(8)]
+    wait_for(lambda: all(stream.tokens for stream in streams))
+    os.kill(server.health()["replicas"][0]["engine_pid"], signal.SIGKILL)
+    assert [stream.wait().finish_reason for stream in streams] == ["length"] * 8
     after = by_replica(server, "vllm:generation_tokens_total")
     assert all(after[replica] > tokens[replica] for replica in tokens)
-    assert recorded() == before + 8
+    assert len(recorded().requests) == len(before.requests) + 8
+    assert [incident.kind for incident in wait_for(lambda: recorded().incidents, 10)] == ["death"]
 
 
 def test_a_frozen_replica_hides_nothing_of_the_other(server):
@@ -155,11 +159,15 @@ def test_a_flag_that_only_a_replica_can_refuse_is_named_with_no_traceback(tmp_pa
         assert "Traceback" not in server.log()
 
 
-def test_the_command_fails_when_its_own_ray_dies():
-    with Server(tiny("llama"), "--replicas", 1, runner=FAKE) as server:
+def test_a_replica_of_two_ranks_answers_and_all_ends_when_its_own_ray_dies():
+    with Server(tiny("llama"), "--replicas", 1, "-tp", 2, "--device", "cpu") as server:
+        assert ask(server, "Hello", max_tokens=3).usage.completion_tokens == 3
+        leader = psutil.Process(server.health()["replicas"][0]["engine_pid"])
+        (follower,) = leader.children()
         next(c for c in psutil.Process(server.pid).children() if c.name() == "raylet").kill()
         assert server.process.wait(120) == 1
         assert "gives up" in server.log()
+        wait_for(lambda: has_exited(leader) and has_exited(follower))
 
 
 HOST_A_RAY = """
@@ -202,3 +210,15 @@ def test_a_serve_config_file_and_the_command_both_join_a_running_ray(tmp_path):
         with Server(tiny("llama"), "--replicas", 1, "--threads", 1, env=env) as joined:
             assert ask(joined, "[[say:joined]]").choices[0].message.content == "joined"
             assert env["RAY_ADDRESS"] in joined.log()
+
+
+def test_a_replica_takes_a_gpu_for_each_rank_or_else_its_share_of_the_cores():
+    from vlserve.replicas.cluster import share
+
+    gpus, settings = [{"CPU": 16, "GPU": 6}], Settings(replicas=3, tensor_parallel_size=2)
+    assert share(settings, gpus, may_grow=False) == (1, 2)
+    assert share(settings, [{"CPU": 16}, {"CPU": 5}], may_grow=False) == (5, 0)
+    settings = Settings(replicas=2, tensor_parallel_size=4)
+    assert share(settings, gpus, may_grow=True) == (1, 4)
+    with pytest.raises(UsageError, match="needs 8 GPUs, and there are 6: use --replicas 1"):
+        share(settings, gpus, may_grow=False)
