@@ -41,7 +41,7 @@ def abridged(whole: list[Turn]) -> list[Turn]:
         return last
     media = [media for turn in earlier for media in turn.media]
     but = ", but for their images" if media else ""
-    role = f"{len(earlier)} earlier turns are left out{but}"
+    role = f"{counted(len(earlier), 'earlier turn')} left out{but}"
     return [Turn(role, "", media), *last]
 
 
@@ -49,8 +49,12 @@ def answer(choice: Choice) -> str:
     if choice.text is None and choice.decoded is not None:
         return choice.decoded
     if choice.text is None:
-        return "token ids: " + " ".join(map(str, choice.token_ids or ()))
+        return "token ids: " + " ".join(map(str, choice.token_ids)) if choice.token_ids else ""
     return choice.text + "".join(f"\n{call.name}({call.arguments})" for call in choice.tool_calls)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def shorten(text: str, limit: int = MAX_CHARACTERS) -> str:

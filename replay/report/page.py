@@ -65,6 +65,7 @@ def _write(
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": content.duration, "shorten": content.shorten}
+    environment.filters["counted"] = content.counted
     environment.filters |= {"describe": describe, "percentiles": percentiles, "date": clock.date}
     page = environment.get_template("page.html").render(
         title=title,

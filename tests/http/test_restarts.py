@@ -37,6 +37,14 @@ def test_their_streams_outlive_the_engine_and_their_records_the_server(server, t
 
     stored = asyncio.run(ResponseStore(Settings(data_dir=str(tmp_path))).get(response.id))
     assert stored["output"][0]["content"][0]["text"] == response.output_text
+    (bundle,) = (tmp_path / "crashes").glob("*/manifest.json")
+    for source, expected in (
+        (tmp_path / "capture", bundle.parent.name),
+        (bundle, f"<pre>{response.output_text[0]}"),
+    ):
+        replay("show", source, "--html", tmp_path / "page.html")
+        assert expected in (page := (tmp_path / "page.html").read_text())
+        assert "token ids" not in page
     # That server has no stored response, and no restart comes between its tokens.
     again = replay("run", tmp_path / "capture", "--url", server.url, "--json")
     assert (again.status, again.json["identical"]) == (0, 3)
