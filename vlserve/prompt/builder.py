@@ -146,7 +146,7 @@ class PromptBuilder:
         given = parse_media(media)
         self._check_counts(given)
         plain = await self.text(prompt, max_tokens=max_tokens)
-        places = {}
+        places: dict[int, Attachment] = {}
         for kind, placeholder in self._placeholders.items():
             starts = [found.start() for found in re.finditer(re.escape(placeholder), prompt)]
             items = [item for item in given if item.kind == kind]
