@@ -10,7 +10,7 @@ import torch
 
 from tests.support.gpu import opaque
 from vlserve.config import Settings
-from vlserve.engine.ranks.follower import follow
+from vlserve.engine.follower import follow
 from vlserve.engine.ranks.leader import Leader
 from vlserve.engine.runner.loader import load_rank
 from vlserve.layers.ranks import Ranks

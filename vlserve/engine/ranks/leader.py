@@ -114,7 +114,7 @@ class _Follower:
         fds = (theirs.fileno(), self._stacks.fileno(), rendezvous)
         with theirs, shielded():
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.follower", *map(str, (rank, *fds))],
+                [sys.executable, "-P", "-m", "vlserve.engine.follower", *map(str, (rank, *fds))],
                 pass_fds=fds,
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": import_path()},

@@ -1,4 +1,4 @@
-"""A rank other than 0: `python -m vlserve.engine.ranks.follower RANK SOCKET STACKS RENDEZVOUS`."""
+"""A rank other than 0: `python -m vlserve.engine.follower RANK SOCKET STACKS RENDEZVOUS`."""
 
 import faulthandler
 import logging
