@@ -10,10 +10,11 @@ from vlserve.config import MIB, Settings
 from vlserve.errors import ApiError, invalid
 from vlserve.multimodal import formats, limits, sources
 from vlserve.multimodal.allowance import Allowance
+from vlserve.multimodal.attachment import Attachment, Kind
 from vlserve.multimodal.jobs import Header
 from vlserve.multimodal.loader import Loader, Visual, each, off_loop
 from vlserve.multimodal.options import Options
-from vlserve.prompt.conversation import FRAME_LIST, Attachment, Kind, parse_part
+from vlserve.prompt.conversation import FRAME_LIST, parse_part
 from vlserve.serving.request import Json
 
 # A conversation sends its images again with every turn.

@@ -4,9 +4,9 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from vlserve.multimodal.attachment import Kind
 from vlserve.multimodal.jobs import Header, Recipe
 from vlserve.multimodal.options import Options
-from vlserve.prompt.conversation import Kind
 from vlserve.types import Grid
 
 

@@ -15,11 +15,11 @@ from vlserve.config import Settings
 from vlserve.errors import ApiError, UsageError, invalid
 from vlserve.multimodal import formats, jobs, limits, sources
 from vlserve.multimodal.allowance import Allowance, TooLarge, Total
+from vlserve.multimodal.attachment import Attachment
 from vlserve.multimodal.fetch import Fetcher
 from vlserve.multimodal.jobs import BadMedia, Header, Pages, Picture, Piece, Source
 from vlserve.multimodal.layout import Layout
 from vlserve.multimodal.pool import Pool, worker_count
-from vlserve.prompt.conversation import Attachment
 from vlserve.types import Pixels
 
 Item = TypeVar("Item")

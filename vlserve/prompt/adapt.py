@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vlserve.prompt.conversation import Attachment, Kind, Message, Text, ToolCall
+from vlserve.multimodal.attachment import Attachment, Kind
+from vlserve.prompt.conversation import Message, Text, ToolCall
 
 # The form of call that the Qwen templates teach, so that one parser reads every model's calls.
 _TOOLS = """\

@@ -20,18 +20,12 @@ from vlserve.checkpoint.registry import family
 from vlserve.config import Settings
 from vlserve.errors import ApiError, UsageError, invalid
 from vlserve.multimodal.allowance import Allowance
+from vlserve.multimodal.attachment import Attachment, Kind
 from vlserve.multimodal.layout import Budget, Layout
 from vlserve.multimodal.loader import Decoded, Loader, Visual, blame, each
 from vlserve.multimodal.options import Defaults, every_frame
 from vlserve.prompt.chat import ChatRenderer
-from vlserve.prompt.conversation import (
-    Attachment,
-    Kind,
-    attachments,
-    parse_media,
-    parse_messages,
-    with_pages,
-)
+from vlserve.prompt.conversation import attachments, parse_media, parse_messages, with_pages
 from vlserve.prompt.length import encode_within, measure, refuse_long, too_long
 from vlserve.prompt.structure import task_tokens
 from vlserve.prompt.template import find_templates

@@ -8,9 +8,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from vlserve.errors import ApiError, invalid
+from vlserve.multimodal.attachment import Attachment, Kind
 from vlserve.multimodal.options import Options
 from vlserve.prompt.adapt import Abilities, adapt
-from vlserve.prompt.conversation import Attachment, Kind, Message, Text, ToolCall
+from vlserve.prompt.conversation import Message, Text, ToolCall
 from vlserve.prompt.template import compile_template
 from vlserve.prompt.tokenizer import Tokenizer
 

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from vlserve.errors import invalid
 from vlserve.multimodal import limits
+from vlserve.multimodal.attachment import Attachment, Kind
 from vlserve.multimodal.jobs import EVERY_PAGE, Ranges
-from vlserve.multimodal.options import Options, pick_options
-
-Kind = Literal["image", "video"]
+from vlserve.multimodal.options import pick_options
 
 _ROLES = {
     "system": "system",
@@ -40,17 +39,6 @@ FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's form: JPEG frames, separated by
 class Text(Struct, frozen=True):
     param: str
     text: str
-
-
-class Attachment(Struct, frozen=True):
-    param: str
-    kind: Kind
-    urls: tuple[str, ...]  # one file, or a video's frames
-    listed: bool  # the URLs are frames
-    options: Options
-    document: bool = False  # a `file` part, which may be a PDF
-    pages: Ranges = EVERY_PAGE
-    dpi: float = limits.DPI
 
 
 class ToolCall(Struct, frozen=True):

@@ -1,6 +1,6 @@
 from vlserve.models.qwen2_vl.geometry import QwenGeometry
+from vlserve.multimodal.attachment import Kind
 from vlserve.multimodal.jobs import Shape
-from vlserve.prompt.conversation import Kind
 
 
 class GlmGeometry(QwenGeometry):

@@ -7,10 +7,10 @@ import math
 from typing import Any
 
 from vlserve.multimodal import limits
+from vlserve.multimodal.attachment import Kind
 from vlserve.multimodal.jobs import BadMedia, Header, Recipe, Shape
 from vlserve.multimodal.layout import Budget, Layout
 from vlserve.multimodal.options import Options, Size
-from vlserve.prompt.conversation import Kind
 from vlserve.prompt.tokenizer import SLOT
 from vlserve.spec import Checkpoint
 from vlserve.types import Grid

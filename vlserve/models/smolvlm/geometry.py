@@ -12,10 +12,10 @@ from msgspec import Struct
 from vlserve.checkpoint.files import Size, typed, video_processor
 from vlserve.models.idefics3.geometry import WHOLE_IMAGE, Idefics3Geometry, scaled
 from vlserve.multimodal import limits
+from vlserve.multimodal.attachment import Kind
 from vlserve.multimodal.jobs import BadMedia, Header, Recipe
 from vlserve.multimodal.layout import Budget, Layout
 from vlserve.multimodal.options import Options, Rate
-from vlserve.prompt.conversation import Kind
 from vlserve.spec import Checkpoint
 
 _INTRODUCTION = "You are provided the following series of {} frames from a {} [H:MM:SS] video.\n"
