@@ -32,7 +32,12 @@ def alive(pid):
 def gateway(*engines, flags=(), launch=True, **options):
     """In front of anything that has a `url`, and to be launched a `command`."""
     for engine in engines:
-        flags = (*flags, "--upstream", engine.url, *(("--launch", engine.command) * launch))
+        flags = (
+            *flags,
+            "--upstream",
+            engine.url,
+            *(("--launch", engine.command) if launch else ()),
+        )
     return Server(None, *flags, **options)
 
 
