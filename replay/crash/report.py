@@ -33,7 +33,7 @@ class Minimized:
     notes: list[str]
 
     def as_json(self) -> dict[str, Any]:
-        sizes = {}
+        sizes: dict[str, Any] = {}
         for name, before, after in zip(Sizes._fields, self.before, self.after, strict=True):
             sizes |= {f"{name}_before": before, f"{name}_after": after}
         return sizes | {

@@ -145,9 +145,13 @@ def _finished(bench: Bench, search: Search) -> Traffic:
     """The last trial as a bundle, with its requests as they were sent."""
     trial, engine = search.seen, bench.engine
     assert trial.fault is not None
+    described = structs.replace(
+        tool_manifest("minimize", str(engine.cards[0]["id"])),
+        engine=engine.details,
+        settings={"watchdog_timeout": engine.watchdog.timeout},
+    )
     manifest = TrafficManifest(
-        **structs.asdict(tool_manifest("minimize", str(engine.cards[0]["id"])))
-        | {"engine": engine.details, "settings": {"watchdog_timeout": engine.watchdog.timeout}},
+        **structs.asdict(described),
         fault=Failure(kind=trial.fault.kind, detail=trial.fault.detail),
         suspects=tuple(sorted(trial.suspects)),
     )

@@ -33,7 +33,8 @@ class Router:
 
     async def seat(self, ticket: Ticket) -> Upstream:
         """Call `release` however this ends."""
-        seat = self.waiting[ticket] = asyncio.get_running_loop().create_future()
+        seat: asyncio.Future[Upstream] = asyncio.get_running_loop().create_future()
+        self.waiting[ticket] = seat
         self.dispatch()
         return await seat
 
