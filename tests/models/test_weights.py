@@ -77,15 +77,25 @@ def test_a_loaded_model_does_not_depend_on_its_files(tmp_path):
     assert answers(runner) == before
 
 
+def numbers_of(pattern, count, text):
+    """A listing counts the layers that have a tensor. In a hybrid, the config says which."""
+    if text.recurrent is None or not re.search("self_attn|linear_attn", pattern):
+        return range(count)
+    recurs = "linear_attn" in pattern
+    numbers = [n for n in range(text.layers) if (n in text.recurrent.layers) == recurs]
+    assert len(numbers) == count
+    return numbers
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_tensors_load_with_none_missing_or_left_over(name):
     folder, tensors = published(name), {}
+    checkpoint = describe(name, folder)
     listing = (folder / "tensor_names.txt").read_text()
     for pattern, shape, count in re.findall(r"^(\S+) \[(.*)\] x(\d+)$", listing, re.MULTILINE):
-        for index in range(int(count)):
+        for index in numbers_of(pattern, int(count), checkpoint.text):
             sizes = [int(size) for size in shape.split(",")]
             tensors[pattern.replace(".N.", f".{index}.")] = torch.empty(sizes, device="meta")
-    checkpoint = describe(name, folder)
     model = build_model(checkpoint, Weights(tensors, Kernels(torch.device("meta"), torch.bfloat16)))
     assert len(model.layers) == checkpoint.text.layers >= 24
     assert len(model.tower.layers) == checkpoint.vision.layers >= 12
