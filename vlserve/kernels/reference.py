@@ -237,7 +237,7 @@ class Kernels:
         routed, shared = (
             self.linear(x, router.linear)
             .float()
-            .split([total - router.shared, router.shared], dim=1)
+            .split_with_sizes([total - router.shared, router.shared], dim=1)
         )
         best, chosen = routed.topk(router.chosen)
         weights = torch.cat([best.softmax(1), shared.sigmoid()], dim=1)
@@ -246,7 +246,7 @@ class Kernels:
         gates, ups = up.weight.view(2, total, -1, up.inputs)
         downs = down.weight.view(total, -1, down.inputs)
         out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in chosen.unique().tolist():
+        for expert in sorted(set(chosen.flatten().tolist())):
             tokens, picks = (chosen == expert).nonzero(as_tuple=True)
             inner = F.silu(F.linear(x[tokens], gates[expert])) * F.linear(x[tokens], ups[expert])
             out[tokens] += F.linear(inner, downs[expert]) * weights[tokens, picks, None]
@@ -301,13 +301,13 @@ def _recur(
     spec, tokens = rule.spec, len(projected)
     heads, keys = spec.value_heads, spec.key_heads * spec.key_dim
     sizes = [spec.channels, heads * spec.value_dim, heads, heads]
-    inputs, gates, strengths, rates = projected.split(sizes, dim=1)
+    inputs, gates, strengths, rates = projected.split_with_sizes(sizes, dim=1)
     inputs = torch.cat([window, inputs])
     mixed = F.silu((inputs.unfold(0, spec.taps, 1) * rule.taps.T).sum(2))
-    qk = mixed[:, : 2 * keys].unflatten(1, (2, spec.key_heads, spec.key_dim))
+    qk = torch.unflatten(mixed[:, : 2 * keys], 1, (2, spec.key_heads, spec.key_dim))
     qk = qk * (qk.square().sum(3, keepdim=True) + 1e-6).rsqrt()
     q, k = qk.repeat_interleave(heads // spec.key_heads, dim=2)[:, :, :, None].unbind(1)
-    v = mixed[:, 2 * keys :].unflatten(1, (heads, 1, spec.value_dim))
+    v = torch.unflatten(mixed[:, 2 * keys :], 1, (heads, 1, spec.value_dim))
     kept = (-rule.rates * F.softplus(rates + rule.rate_bias)).exp()[:, :, None, None]
     strengths, results = strengths.sigmoid()[:, :, None, None], []
     for t in range(tokens):
