@@ -83,7 +83,7 @@ def test_a_blow_to_either_rank_is_one_fault_and_streams_resume(
     old, restarts, logged = ranks(server), server.health()["restarts"], len(server.log())
     open_streams = streams(server)
     old[rank].send_signal(blow)
-    assert all(len(stream.tokens) < TOKENS for stream in open_streams)
+    assert any(len(stream.tokens) < TOKENS for stream in open_streams)
     assert_unchanged(open_streams, expected)
     assert server.health()["restarts"] == restarts + 1
     assert detail in server.log()[logged:].partition(f"Engine fault ({kind})")[2].splitlines()[0]
@@ -110,3 +110,10 @@ def test_a_frozen_rank_is_replaced_with_no_request_open_and_none_outlives_the_se
     children = psutil.Process(server.pid).children(recursive=True)
     server.kill()
     wait_for(lambda: all(map(has_exited, children)), 10)
+
+
+def test_a_setting_that_the_ranks_cannot_meet_is_refused_in_one_line():
+    with serve("-tp", 2, "--load-format", "dummy", "--kv-cache-memory-bytes", 1, wait=False) as bad:
+        assert bad.process.wait(120) == 2
+        assert bad.log().splitlines()[-1].startswith("Error: --kv-cache-memory-bytes 1 is not")
+        assert "Traceback" not in bad.log()

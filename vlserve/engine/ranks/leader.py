@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -41,14 +40,13 @@ def lead(
 ) -> "Leader":
     """`load` makes this rank's own runner, while the followers make theirs."""
     own, *others = settings_by_rank(settings)
-    with tempfile.TemporaryFile() as rendezvous, first_cause():
-        # The store opens the file again for every access, for as long as the process lives.
-        fd = os.dup(rendezvous.fileno())
+    rendezvous = os.memfd_create("rendezvous")  # in use for as long as the process lives
+    with first_cause():
         followers = [
-            _Follower(rank, Start(theirs, checkpoint), fd, tick)
+            _Follower(rank, Start(theirs, checkpoint), rendezvous, tick)
             for rank, theirs in enumerate(others, 1)
         ]
-        runner = load(own, checkpoint, tick, connect(own, 0, fd))
+        runner = load(own, checkpoint, tick, connect(own, 0, rendezvous))
     return Leader(runner, [follower.channel.send for follower in followers])
 
 
@@ -103,15 +101,18 @@ class Leader:
 
 
 class _Follower:
-    """A thread watches it, since rank 0 may be waiting for it where nothing can interrupt."""
+    """A thread watches it, since rank 0 may be waiting for it where nothing can interrupt.
+
+    With that thread, the engine's process is never kept as a zygote, whose forks would lack ranks.
+    """
 
     def __init__(self, rank: int, start: Start, rendezvous: int, tick: Tick) -> None:
         self._name = f"rank {rank}"
         self._tick = tick
         self._patience = FROZEN_SHARE * start.settings.watchdog_timeout
-        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
+        self._stacks = os.memfd_create("stacks")
         ours, theirs = socket.socketpair()
-        fds = (theirs.fileno(), self._stacks.fileno(), rendezvous)
+        fds = (theirs.fileno(), self._stacks, rendezvous)
         with theirs, shielded():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "vlserve.engine.follower", *map(str, (rank, *fds))],
@@ -133,7 +134,7 @@ class _Follower:
                 message = self.channel.receive()
             except ConnectionError:
                 cause = describe_exit(self._process.wait())
-                stack = os.pread(self._stacks.fileno(), 1 << 20, 0).decode(errors="replace")
+                stack = os.pread(self._stacks, 1 << 20, 0).decode(errors="replace")
                 detail = f"{self._name} ended with {cause}"
                 return Crashed(detail, stack, "death", outside=cause == "SIGKILL")
             match message:
