@@ -184,7 +184,7 @@ class ResponsesTranslator(BlockTranslator):
         return turn.messages[0]
 
     def _response(self, status: str) -> Json:
-        blank = {"output": [], "usage": None, "error": None, "incomplete_details": None}
+        blank: Json = {"output": [], "usage": None, "error": None, "incomplete_details": None}
         return {**self._extra, **self._asked, "status": status, **blank}
 
     def _counts(self) -> Json:
