@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 # A byte that does not decode becomes a lone surrogate, so that a reader can name its line.
-codecs.register_error("vlserve.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("vlserve.mark", lambda error: ("\udcff", error.end))
 NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 

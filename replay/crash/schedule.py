@@ -35,7 +35,8 @@ def write_schedule(bundle: stored.Bundle, capacity: Capacity) -> Schedule:
     for step in bundle.steps:
         for seq in step.seqs:
             work[seq].append(step)
-    early, messages = [], []
+    early: list[Submit] = []
+    messages: list[tuple[int, Submit | Abort | Rejoin]] = []
     for seq, sequence in sorted(bundle.sequences.items()):
         submit, steps = _on_arrival(bundle, sequence, work[seq]), work[seq]
         joined, left = sequence.joined, sequence.left

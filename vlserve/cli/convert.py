@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
 COUNT = click.IntRange(min=1)
 
 
-def _option(name: str, **details: Any) -> Any:
+def _option(name: str, **details: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return click.option(name, envvar=f"VLSERVE_{name[2:].upper().replace('-', '_')}", **details)
 
 

@@ -59,7 +59,7 @@ class Document:
             kept = list(self._logged())
             self.waiting -= {page.page for page in kept}
             if before != claim:  # the file has moved
-                _replace(self._log, b"".join(map(_line, [claim, *kept])))
+                _replace(self._log, _line(claim) + b"".join(map(_line, kept)))
             if not self.waiting and not self._whole.exists():
                 self._write()
 

@@ -90,7 +90,8 @@ def _repeats(text: str) -> bool:
 
 def to_markdown(text: str, task: Task) -> str:
     if task.doctags and "<doctag>" in text:
-        from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
+        from docling_core.types.doc.doctags import DocTagsDocument
+        from docling_core.types.doc.document import DoclingDocument
 
         tags = DocTagsDocument.from_doctags_and_image_pairs([text], None)
         text = DoclingDocument.load_from_doctags(tags).export_to_markdown()

@@ -81,7 +81,8 @@ class Connections:
         self.opening(connection)
         if len(self._opening) + len(self._idle) + len(self._busy) > self.limit:
             # The larger group pays, so a flood of one kind does not push out the other.
-            oldest = next(iter(max(self._idle, self._opening, key=len)))
+            larger = max(self._idle, self._opening, key=len)
+            oldest = next(iter(larger))
             oldest.drop("The server needed this connection for another client.")
 
     def remove(self, connection: Connection) -> None:

@@ -115,7 +115,7 @@ def quantize(weight: Tensor, scheme: Scheme) -> Quantized:
     peak = torch.finfo(FP8).max if scheme.kind == "float" else (1 << scheme.bits - 1) - 1
     by_row = Scheme(kind=scheme.kind, bits=scheme.bits, inputs=scheme.inputs)
     parts = []
-    for slab in weight.split(max(1, SLAB_WEIGHTS // inputs)):
+    for slab in torch.split(weight, max(1, SLAB_WEIGHTS // inputs)):
         groups = _grouped(slab.float(), scheme.inputs or inputs)
         scales = groups.abs().amax(2) / peak
         scaled = (groups / scales.clamp(min=1e-30)[:, :, None]).flatten(1)[:, :inputs]
@@ -127,4 +127,4 @@ def quantize(weight: Tensor, scheme: Scheme) -> Quantized:
 def _grouped(floats: Tensor, group: int) -> Tensor:
     """[outputs, groups, group]. A short last group is filled with zeros."""
     missing = -floats.shape[1] % group
-    return (F.pad(floats, (0, missing)) if missing else floats).unflatten(1, (-1, group))
+    return torch.unflatten(F.pad(floats, (0, missing)) if missing else floats, 1, (-1, group))

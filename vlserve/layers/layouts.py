@@ -69,7 +69,8 @@ class StoredLayer:
         def unpack(part: str, height: int, inputs: slice, outputs: slice) -> Tensor:
             self._require(self._shape(part) == (height, -(-self.outputs // 8)), part)
             nibbles = _unpack(self._words(part, inputs, _span(outputs, 4)), 4)
-            return _trim(nibbles.unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1), outputs, 4).T
+            ordered = torch.unflatten(nibbles, 1, (-1, 8))[:, :, _AWQ_NIBBLES]
+            return _trim(ordered.flatten(1), outputs, 4).T
 
         scales = self._take("scales")
         codes = unpack("qweight", self.inputs, self.columns, self.rows)

@@ -154,7 +154,7 @@ class Weights:
         With `part`, only a run of outputs or inputs is read. A run of inputs has the whole bias.
         """
         if part is None and (own := self.shard.cut(name)):
-            return self._own_matrix(name, own, outputs, *inputs, bias=bias)
+            return self._own_matrix(name, own, outputs, math.prod(inputs), bias)
         if self._convert is not None and in_decoder_layer(name):
             # Read whole, so that a part has the scales that it has in the whole.
             weight = self.take(f"{name}.weight", outputs, *inputs).flatten(1)

@@ -11,6 +11,7 @@ _TICKS = 16
 async def running_timeout(seconds: float) -> AsyncIterator[None]:
     """Like `asyncio.timeout`, but it counts ticks, and a pause of any length costs one."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def tick(left: int) -> None:
         nonlocal timer

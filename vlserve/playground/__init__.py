@@ -4,6 +4,7 @@ from importlib.resources import files
 
 from litestar import Response, get
 from litestar.handlers import HTTPRouteHandler
+from litestar.types import ControllerRouterHandler
 
 MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 HEADERS = {
@@ -28,7 +29,7 @@ def _route(name: str, content: bytes) -> HTTPRouteHandler:
     return serve
 
 
-routes = [
+routes: list[ControllerRouterHandler] = [
     _route(file.name, file.read_bytes())
     for file in files(__name__).iterdir()
     if file.name.rpartition(".")[2] in MEDIA_TYPES

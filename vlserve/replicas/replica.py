@@ -115,7 +115,9 @@ class Replica:
         return Report(self._id, health, await backend.model_card(), backend.details, metrics)
 
     async def checkpoint(self) -> Checkpoint:
-        return self._service.checkpoint
+        checkpoint = self._service.checkpoint
+        assert isinstance(checkpoint, Checkpoint)
+        return checkpoint
 
     async def check_health(self) -> None:
         """Ray replaces a replica that raises here."""

@@ -188,7 +188,7 @@ class Supervisor:
         self.status = "recovering"
         self.load = Load(waiting=self.load.waiting)
         self._metrics.loaded(self.load, self.load)
-        verdict, bundle = await self._examine(failure, tested and tested.bundle)
+        verdict, bundle = await self._examine(failure, tested.bundle if tested else None)
         if self._dispatcher.blame.too_many_restarts():
             raise _GivingUp(
                 f"the engine failed over {MAX_RESTARTS} times in {RESTART_WINDOW:.0f} s"

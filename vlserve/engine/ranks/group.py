@@ -36,7 +36,7 @@ def connect(settings: Settings, rank: int, rendezvous: int) -> Ranks:
     os.environ.pop("NCCL_COMM_ID", None)  # an address to meet at
     device, size = choose_device(settings.device), settings.tensor_parallel_size
     on_gpu = device.type == "cuda"
-    store = dist.FileStore(f"/proc/self/fd/{rendezvous}", size)
+    store = dist.FileStore(f"/proc/self/fd/{rendezvous}", size)  # type: ignore[attr-defined]
     store.set_timeout(PATIENCE)
     with _connected():
         dist.init_process_group(

@@ -117,7 +117,7 @@ def _from_libtiff(data: bytes, page: TiffPage) -> Image.Image:
             "the TIFF file is damaged or of an unsupported kind "
             "(photometric {}, compression {})".format(*kinds)
         ) from None
-    image = Image.frombuffer("RGBa", rgba.shape[1::-1], rgba.data, "raw", "RGBa", 0, 1)
+    image = Image.frombuffer("RGBa", rgba.shape[1::-1], rgba, "raw", "RGBa", 0, 1)
     image = image.convert("RGBA" if page.extrasamples else "RGB")
     image.info["icc_profile"] = page.iccprofile
     # libtiff does an orientation's flips and not its turn, so the flips are undone.
@@ -162,7 +162,7 @@ def _colour(page: TiffPage, samples: NDArray[Any]) -> NDArray[np.uint8]:
     if samples.dtype.kind == "i" and (samples.itemsize == 1 or _MODES[page.photometric] == "LAB"):
         samples = samples.view(f"u{samples.itemsize}")
     if samples.dtype == np.uint16 and samples.shape[-1] > 1 and _bits(page) == 16:
-        colour = (samples >> 8).astype(np.uint8)  # as Pillow, and so transformers, has it
+        colour: NDArray[np.uint8] = (samples >> 8).astype(np.uint8)  # as Pillow has it
     else:
         colour = to_8_bits(samples, _bits(page))
     if page.photometric == PHOTOMETRIC.ICCLAB:

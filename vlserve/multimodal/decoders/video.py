@@ -114,7 +114,7 @@ def _timeline(data: bytes) -> _Timeline:
         tick, stretch = float(stream.time_base or 0), float(stream.sample_aspect_ratio or 1)
         stated = float(stream.average_rate or stream.guessed_rate or 25)
         reorders = stream.codec_context.has_b_frames
-        broadcast = container.format.flags & av.format.Flags.ts_discont.value
+        broadcast = container.format.flags & av.format.Flags.ts_discont.value  # type: ignore[operator]
     with _open(data) as container:
         first = next(_frames(container), None)
     if first is None:
