@@ -4,19 +4,25 @@ Two engines share one real model, one with speculation and one without. They wri
 and take turns step by step, so that a slow moment of the machine falls on both.
 """
 
+import random
+import statistics
 import time
 
 import click
+import torch
 from msgspec import structs
 
 from replay.bench.inputs import Inputs
 from tests.support import engines
 from tests.support.server import SMOLVLM
 from vlserve.checkpoint import load_checkpoint
+from vlserve.config import MIB
 from vlserve.messages import Submit
 from vlserve.prompt.tokenizer import Tokenizer
 from vlserve.resources import usable_cores
 from vlserve.types import Prompt, SamplingParams
+
+ROUNDS = 3
 
 
 class Contender(engines.Driver):
@@ -41,26 +47,34 @@ class Contender(engines.Driver):
             self.answers[sample.seq // 2].append(sample.token)
 
 
-def race(runner, name: str, requests) -> list[tuple[int, ...]]:
-    both = plain, drafting = [Contender(runner, requests, on) for on in (False, True)]
-    while busy := [contender for contender in both if contender.engine.scheduler.sequences]:
-        min(busy, key=lambda contender: sum(map(len, contender.answers))).step()
-    assert drafting.answers == plain.answers, "a draft changed a token"
-    load = drafting.load
+def race(runner, name: str, requests) -> None:
+    ratios = []
+    for _ in range(ROUNDS):
+        both = plain, drafting = [Contender(runner, requests, on) for on in (False, True)]
+        while busy := [contender for contender in both if contender.engine.scheduler.sequences]:
+            random.shuffle(busy)  # the second to run the same tokens is the faster
+            min(busy, key=lambda contender: sum(map(len, contender.answers))).step()
+        assert drafting.answers == plain.answers, "a draft changed a token"
+        ratios.append(drafting.seconds / plain.seconds)
     click.echo(
-        f"{len(requests):2} at once, {name:<34} {drafting.seconds / plain.seconds:.3f} of the "
-        f"time; {load.drafts_accepted} of {load.drafted} drafted tokens were right"
+        f"{len(requests):2} at once, {name:<29} {statistics.median(ratios):.3f} of the time "
+        f"({min(ratios):.3f} to {max(ratios):.3f}); {drafting.load.drafts_accepted} of "
+        f"{drafting.load.drafted} drafted tokens were right"
     )
-    return [tuple(answer) for answer in plain.answers]
 
 
 @click.command(help=__doc__)
 @click.option("--model", default=SMOLVLM, show_default=True)
-@click.option("--tokens", default=400, show_default=True, help="Of a lone stream's answer.")
+@click.option("--tokens", default=240, show_default=True, help="Of a lone stream's answer.")
 def main(model: str, tokens: int) -> None:
     checkpoint, inputs = load_checkpoint(model), Inputs(0)
     encode = Tokenizer(checkpoint).encode
-    runner = engines.load(checkpoint, dtype="auto", threads=usable_cores(), max_num_seqs=64)
+    settings = {"threads": usable_cores(), "max_num_seqs": 64, "kv_cache_memory_bytes": 512 * MIB}
+    runner = engines.load(checkpoint, dtype="auto", **settings)
+    with torch.inference_mode():
+        for cache in runner.model.caches:  # or the first to write to a page would pay for it
+            cache.keys.zero_()
+            cache.values.zero_()
     prompt = Prompt(tuple(encode("Once upon a time, in a")))
 
     def request(length: int, seed: int, prediction=()):
@@ -68,8 +82,7 @@ def main(model: str, tokens: int) -> None:
         fields = {"temperature": 1.0, "seed": seed, "prediction": tuple(prediction)}
         return prompt, SamplingParams(max_tokens=length, **fields)
 
-    engines.Driver(runner).run(request(8, 0))
-    (answer,) = race(runner, "no prediction", [request(tokens, 0)])
+    answer = [sample.token for sample in engines.Driver(runner).run(request(tokens, 0))[0]]
     race(runner, "a right prediction", [request(tokens, 0, answer)])
     race(runner, "random words as prediction", [request(tokens, 0, encode(inputs.words(2000)))])
     for streams, length in ((1, tokens), (8, tokens // 2), (64, tokens // 8)):
