@@ -171,8 +171,8 @@ class Inputs:
         cache = kernels.allocate_cache(
             sum(counts) + 1, shapes.block_size, shapes.kv_heads, shapes.head_dim
         )
-        cache.keys.fill_(torch.nan)
-        cache.values.fill_(torch.nan)
+        for part in (cache.keys, cache.values):  # A back end's layout may reach past these views.
+            part.new_empty(0).set_(part.untyped_storage()).fill_(torch.nan)
         if any(cached for cached, _ in spans):
             history = self.batch([(0, cached) for cached, _ in spans], tables)
             # Where the layout is the reference's, a reader is checked without its writer.

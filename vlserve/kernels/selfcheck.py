@@ -30,7 +30,7 @@ from vlserve.kernels.samples import Advance, Inputs, Shapes, Span, overrides
 from vlserve.spec import Activation, Scheme
 
 # The largest error of any row, relative to that row's length: a few roundings of each format.
-# With integer products, attention and the cache are in a 16-bit float format.
+# With integer products, attention and the cache are in 16-bit integers.
 TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2, "int16": 2e-2, "int8": 6e-2}
 # Of attention over 8-bit floats. A key that is rounded once more may land on the next of them.
 FP8_CACHE_TOLERANCE = 6e-2
