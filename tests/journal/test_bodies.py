@@ -30,3 +30,22 @@ def test_a_completions_media_are_stored_apart_and_without_credentials():
     request, files = bodies.split(blank, body, {url: b"pixels"})
     assert (request.body["prompt"], list(files.values())) == (url, [b"pixels"])
     assert request.media[0].url == "https://example.com/a.png"
+
+
+@pytest.mark.parametrize("kind", ["image", "video"])
+def test_an_address_beside_a_part_s_type_is_stored_as_any_other(kind):
+    url = "https://example.com/a.png?signature=SECRET"
+    body = {"messages": [{"role": "user", "content": [{"type": kind, "url": url}]}]}
+    blank = Request(key="k", id="i", endpoint="/v1/chat/completions")
+    request, files = bodies.split(blank, body, {url: b"pixels"})
+    assert "SECRET" not in repr(request)
+    assert list(files.values()) == [b"pixels"]
+
+
+def test_only_the_type_of_an_mcp_server_is_stored():
+    function = {"type": "function", "name": "search"}
+    hosted = {"type": "mcp", "server_url": "https://example.com/SECRET", "authorization": "SECRET"}
+    server = {"type": "url", "url": "https://example.com/", "authorization_token": "SECRET"}
+    body = {"tools": [function, hosted], "mcp_servers": [server]}
+    request, _ = bodies.split(Request(key="k", id="i", endpoint="/v1/responses"), body, {})
+    assert request.body == {"tools": [function, {"type": "mcp"}], "mcp_servers": [{"type": "url"}]}

@@ -115,6 +115,8 @@ class _Splitter:
         if len(at) > MAX_DEPTH:
             raise RecursionError
         if isinstance(value, dict):
+            if _names_a_tool_server(value, at):  # its address may be a secret too
+                return {"type": value.get("type")}
             secrets = SECRET_KEYS if SECRET_HOLDERS.issuperset(at) else ()
             return {
                 k: self._copy(v, (*at, k)) for k, v in value.items() if k.lower() not in secrets
@@ -148,4 +150,10 @@ class _Splitter:
 def holds_media(at: Place) -> bool:
     """A URL in a user's text, a tool call or a schema is part of the prompt, and stays."""
     in_prompt = at[0] in ("messages", "input", "multi_modal_data")
-    return in_prompt and "tool_calls" not in at and not MEDIA_KEYS.isdisjoint(at)
+    beside_type = "url" in at[3:5]  # as transformers' messages have it
+    return in_prompt and "tool_calls" not in at and (beside_type or not MEDIA_KEYS.isdisjoint(at))
+
+
+def _names_a_tool_server(value: dict[str, Any], at: Place) -> bool:
+    """Messages and Responses refuse these, and a refused body is recorded as it came."""
+    return at[:-1] == ("mcp_servers",) or (at[:-1] == ("tools",) and value.get("type") == "mcp")

@@ -29,7 +29,7 @@ class Manifest(Record, frozen=True, kw_only=True, tag="manifest"):
 
     version: int
     created: Seconds
-    source: str  # `serve`, `run`, `import` or `minimize`
+    source: str  # `serve`, `gateway`, `run`, `import` or `minimize`
     model: str | None = None
     revision: str | None = None
     settings: dict[str, Any] = {}
