@@ -2,6 +2,7 @@
 
 import io
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -23,8 +24,17 @@ class Transcript:
     """A chat's messages as they are gathered, and where in the client's body each part was."""
 
     def __init__(self, renamed: dict[str, str]) -> None:
-        self.messages: list[Json] = []
+        self._messages: list[Json] = []
         self._params = dict(renamed)
+        # More of the last turn, by field. Adding each block to a string would take quadratic time.
+        self._pieces: defaultdict[str, list[str]] = defaultdict(list)
+
+    @property
+    def messages(self) -> list[Json]:
+        for name, pieces in self._pieces.items():
+            self._messages[-1][name] = self._messages[-1].get(name, "") + "".join(pieces)
+        self._pieces.clear()
+        return self._messages
 
     def add(self, role: str, content: str | list[tuple[str, Json]], at: str, **more: str) -> None:
         """Each part comes with its own place."""
@@ -38,15 +48,13 @@ class Transcript:
             self._params |= {f"{here}.content[{i}]": at for i, (at, _) in enumerate(content)}
         self.messages.append({"role": role, "content": parts, **more})
 
-    def assistant(self, at: str, *, text: str = "", reasoning: str = "") -> Json:
+    def assistant(self, at: str, *, text: str = "", reasoning: str = "") -> None:
         """A model's turn is one message, however many blocks it came in."""
-        if not self.messages or self.messages[-1]["role"] != "assistant":
+        if not self._messages or self._messages[-1]["role"] != "assistant":
             self.add("assistant", "", at)
-        turn = self.messages[-1]
-        turn["content"] += text
+        self._pieces["content"].append(text)
         if reasoning:
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + reasoning
-        return turn
+            self._pieces["reasoning_content"].append(reasoning)
 
     def call(self, at: str, call_id: str, name: str, arguments: str) -> None:
         call = {
@@ -54,7 +62,8 @@ class Transcript:
             "type": "function",
             "function": {"name": name, "arguments": arguments},
         }
-        self.assistant(at).setdefault("tool_calls", []).append(call)
+        self.assistant(at)
+        self._messages[-1].setdefault("tool_calls", []).append(call)
 
     def blame(self, error: ApiError) -> ApiError:
         """The same error, pointing into the client's body."""

@@ -41,7 +41,7 @@ class ResponsesTranslator(BlockTranslator):
         self._first_kept = len(transcript.messages)  # instructions last for one response
         if wire.previous_response_id:
             earlier, self.held = await self._store.conversation(wire.previous_response_id)
-            transcript.messages += earlier
+            transcript.messages.extend(earlier)
         if isinstance(wire.input, str):
             transcript.add("user", wire.input, "input")
         else:
