@@ -16,6 +16,7 @@ from vlserve.text import read_text
 _CONFIG_KEY = re.compile(r"(image|video|vision|boi|eoi)(_start|_end)?_token_(id|index)")
 _TOKENIZER_KEY = re.compile(r"((fake_|context_)?image|video|boi|eoi)_token")
 _IN_THE_PROMPT = ("messages", "prompt", "suffix", "tools", "documents", "chat_template_kwargs")
+_SHOWN_OF_A_KEY = 64  # it is copied for each value under it
 
 
 def find_placeholders(name: str, download: bool) -> list[str] | None:
@@ -74,5 +75,6 @@ def _texts(value: Any, param: str) -> Iterator[tuple[str, str]]:
             yield param, "".join(str(p.get("text", " ")) for p in value if isinstance(p, dict))
     elif isinstance(value, dict):
         for key, item in value.items():
-            if key not in MEDIA_KEYS:
-                yield from _texts(item, f"{param}.{key}")
+            yield param, key  # a template prints a schema's keys
+            if key not in MEDIA_KEYS or not param.startswith("messages"):
+                yield from _texts(item, f"{param}.{key[:_SHOWN_OF_A_KEY]}")
