@@ -1,6 +1,6 @@
 import pytest
 
-from vlserve.gateway.watchdog import MAX_PATIENCE, Flight, Watchdog, patience_for
+from vlserve.gateway.watchdog import MAX_PATIENCE, Flight, Watchdog, patience_for, streams_alike
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:," + "A" * 1_000_000}}
 
@@ -74,3 +74,8 @@ def test_a_stream_has_stalled_only_if_a_later_probe_overtook_it(sent_at, stalled
 )
 def test_patience_goes_by_the_prompt(body, timeouts):
     assert patience_for(body) == pytest.approx(timeouts)
+
+
+def test_a_request_for_scores_is_never_turned_into_a_stream():
+    assert streams_alike({"prompt": "Hi", "logprobs": False, "tools": []})
+    assert not streams_alike({"prompt": "Hi", "logprobs": 0})

@@ -100,7 +100,9 @@ class Watchdog:
 def streams_alike(body: dict[str, Any]) -> bool:
     """Whether it may be streamed, for its progress to show, though the client did not ask."""
     generates = "messages" in body or "prompt" in body
-    return generates and not any(body.get(name) for name in _WHOLE_ONLY)
+    given = (body.get(name) for name in _WHOLE_ONLY)
+    # `logprobs: 0` asks for scores with no alternatives.
+    return generates and not any(value or type(value) is int for value in given)
 
 
 def patience_for(body: dict[str, Any]) -> float:
