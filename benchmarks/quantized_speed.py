@@ -1,10 +1,11 @@
 """Speed and memory of each weight format on a CPU: `python -m benchmarks.quantized_speed`.
 
 It writes random checkpoints of Qwen2-VL-2B's shapes, 9 GB in all, and loads each in a process of
-its own. As in the published ones, only the decoder's layers are quantised.
+its own, which takes 14 GB. As in the published ones, only the decoder's layers are quantised.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import multiprocessing
@@ -53,7 +54,7 @@ CASES = {
     "awq": ("awq", None),
     "fp8": ("fp8", None),
 }
-PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 256, 24, 3
+LOADED = []
 
 
 class Listing(Weights):
@@ -107,7 +108,8 @@ def resident(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 976563
 
 
-def measure(folder, quantization, threads):
+def load(folder, quantization, threads):
+    """In a worker, which keeps the model."""
     began, before = time.perf_counter(), resident("VmRSS")
     runner = engines.load(
         load_checkpoint(str(folder)),
@@ -118,22 +120,27 @@ def measure(folder, quantization, threads):
         enable_prefix_caching=False,
         speculative_decoding=False,
     )
-    loading = time.perf_counter() - began
+    LOADED.append(runner)
     kept, peak = resident("VmRSS") - before, resident("VmHWM") - before
+    return f"{kept:.2f} GB, peak {peak:.2f} GB, loaded in {time.perf_counter() - began:.0f} s"
 
-    def timed(prompt_tokens, answer_tokens):
-        request = Prompt(tuple(range(prompt_tokens))), SamplingParams(max_tokens=answer_tokens)
-        times = [seconds(lambda: engines.Driver(runner).run(request)) for _ in range(ROUNDS)]
-        return statistics.median(times)
 
-    stream, prompt = (
-        ANSWER_TOKENS / timed(1, ANSWER_TOKENS),
-        PROMPT_TOKENS / timed(PROMPT_TOKENS, 1),
-    )
-    return (
-        f"one stream {stream:5.1f} tokens/s, prompt {prompt:4.0f} tokens/s, "
-        f"memory {kept:.2f} GB, peak {peak:.2f} GB, loaded in {loading:.0f} s"
-    )
+def tokens_a_second(prompt_tokens, answer_tokens):
+    request = Prompt(tuple(range(prompt_tokens))), SamplingParams(max_tokens=answer_tokens)
+    taken = seconds(lambda: engines.Driver(LOADED[0]).run(request))
+    return max(prompt_tokens, answer_tokens) / taken
+
+
+def compare(workers):
+    """The formats take turns, so that a slow spell of the machine falls on them all."""
+    for name, sizes, rounds in (("one stream", (1, 12), 9), ("a prompt", (256, 1), 3)):
+        rates = {case: [] for case in workers}
+        for _ in range(rounds):
+            for case, worker in workers.items():
+                rates[case].append(worker.submit(tokens_a_second, *sizes).result())
+        for case, own in rates.items():
+            spread = f"{min(own):.1f} to {max(own):.1f}"
+            print(f"{case:8} {name}: {statistics.median(own):.1f} tokens/s ({spread})", flush=True)
 
 
 def main():
@@ -143,15 +150,17 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder for the checkpoints, to use them again")
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    workers, spawn = {}, multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         for case in options.cases:
             stored, quantization = CASES[case]
             folder = (options.keep or Path(scratch)) / f"{stored}-{options.layers}"
             if not folder.exists():
                 write(folder, stored, options.layers)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                result = pool.submit(measure, folder, quantization, options.threads).result()
-            print(f"{case:8} {result}", flush=True)
+            workers[case] = worker = stack.enter_context(ProcessPoolExecutor(1, spawn))
+            memory = worker.submit(load, folder, quantization, options.threads).result()
+            print(f"{case:8} {memory}", flush=True)
+        compare(workers)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,21 @@ def test_products_of_any_shape_are_those_of_the_dequantised_weights(kernels, bit
             plain = REFERENCE.pack(weight.dequantize(), bias, gated=gated)
             actual = kernels.linear(x, packed, "silu")
             assert_close(kernels, actual, REFERENCE.linear(x, plain, "silu"), PRODUCT_ERROR)
-            assert torch.equal(kernels.linear(x[-1:], packed, "silu"), actual[-1:])
+            for few in (slice(-1, None), slice(-2, None), slice(-3, None)):
+                assert torch.equal(kernels.linear(x[few], packed, "silu"), actual[few])
+
+
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_scales_that_are_near_each_other_give_the_same_bits_in_the_faster_product(kernels, group):
+    """Trained weights have such scales, and one or two rows then sum each group before scaling."""
+    torch.manual_seed(0)
+    weight = quantize(torch.randn(70, 1200), Scheme(kind="int", bits=4, inputs=group))
+    weight.zeros.random_(-1, 2)
+    packed, x = kernels.pack_quantized(weight), torch.randn(20, 1200)
+    actual = kernels.linear(x, packed)
+    assert_close(kernels, actual, x @ weight.dequantize().T, PRODUCT_ERROR)
+    for rows in (1, 2):
+        assert torch.equal(kernels.linear(x[:rows], packed), actual[:rows])
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float16", "bfloat16"])

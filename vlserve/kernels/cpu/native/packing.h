@@ -4,6 +4,8 @@
 #include "team.h"
 
 constexpr int PANEL = 2 * LANES;
+// What whole scales may cost a panel, relative to its weights. Past this it keeps finer ones.
+constexpr float MOST_SCALE_ERROR = 1.2e-3;
 
 template <class F>
 inline auto with_weights(int format, F f) {
@@ -37,7 +39,7 @@ struct Packed {
         panels = pieces(linear.outputs, linear.gated ? LANES : PANEL);
         with_weights(linear.format, [&](auto w) {
             using Math = typename decltype(w)::Math;
-            header = TERMS + 2 * Math::CROSSES;
+            header = TERMS + 2 * Math::CROSSES + (linear.format == CODES_4);
             words = round_up(linear.inputs, ROW_MULTIPLE) / Math::PER_WORD;
             panel_vectors = header + vectors<typename decltype(w)::Storage>(words);
         });
@@ -51,6 +53,10 @@ struct Packed {
     }
 
     Words* panel(int64_t index) const { return data + index * panel_vectors; }
+    // Of 4-bit codes: whether every scale in the panel is a whole number of steps. See nibbles.h.
+    int32_t& whole_scales(int64_t index) const {
+        return *reinterpret_cast<int32_t*>(panel(index) + header - 1);
+    }
     int64_t bytes() const { return panels * panel_vectors * sizeof(Words); }
 };
 
@@ -113,10 +119,11 @@ float pack_floats(const Source& source, const Linear& linear, int64_t from, int 
     return W::MIXED ? step / mix_length(padded) : step;
 }
 
-// It also writes the column's factors, where the panel's `weights` have room for them.
+// It also writes the column's factors, where the panel's `weights` have room for them. With `error`,
+// scales become whole numbers of steps, and the row's squared relative error is added to it.
 template <class W>
 float pack_codes(const Source& source, const Linear& linear, int64_t from, int c, float* row,
-                 int32_t* lines, Words* weights) {
+                 int32_t* lines, Words* weights, float* error) {
     using Storage = typename W::Storage;
     constexpr int SHIFT = 16 - CODE_BITS<Storage>, WHOLE = 1 << (15 - SHIFT);  // a fraction of one
     Packed packed(linear);
@@ -139,15 +146,25 @@ float pack_codes(const Source& source, const Linear& linear, int64_t from, int c
         if (is_used(g)) largest = std::max(largest, std::abs(scale));
     }
     std::fill(row + n, row + padded, 0.f);
-    float step = step_size(row, padded, W::PEAK, W::Math::WEIGHT_LENGTH);
-    step = std::max(step, largest * WHOLE / 32767);
-    for (int g = 0; g * size < padded; g++) {
+    // Rounding a scale to whole steps lengthens the row by less than 8 for each weight.
+    float length = W::Math::WEIGHT_LENGTH - (error ? 8 * std::sqrt(float(padded)) : 0);
+    float step = std::max(step_size(row, padded, W::PEAK, length), largest * WHOLE / 32767);
+    if (error && largest >= step) step = largest / std::floor(largest / step);
+    double squares = 0, lost = 0;
+    for (int g = 0, unit = error ? WHOLE : 1; g * size < padded; g++) {
         bool used = is_used(g) && std::isfinite(step);
-        int fraction = used ? std::lrint(scales[g] * WHOLE / step) : 0;
+        int fraction = used ? unit * std::lrint(scales[g] * (WHOLE / unit) / step) : 0;
+        if (error && used && scales[g] != 0) {
+            double own = 0, off = fraction * double(step) / WHOLE / scales[g] - 1;
+#pragma omp simd reduction(+ : own)
+            for (int i = g * size; i < std::min(n, g * size + size); i++) own += row[i] * row[i];
+            squares += own, lost += own * off * off;
+        }
         int zero = used ? (zeros[g] * (1 << SHIFT) * fraction + (1 << 14)) >> 15 : 0;
         Words* factors = weights + packed.vectors<Storage>(g * packed.group_words);
         factors[c / LANES][c % LANES] = (fraction & 0xffff) | zero * (1 << 16);
     }
+    if (squares > 0) *error += lost / squares;
     // Past the row's end any code will do, since the inputs there are zero.
     for (int at = 0; at < padded; at += 2 * LINE) {
         int16_t* line = reinterpret_cast<int16_t*>(lines + (at / (2 * LINE) * PANEL + c) * LINE);
@@ -178,15 +195,27 @@ void pack_panel(const Source& source, const Linear& linear, int index, float* ro
     Packed packed(linear);
     float* header = reinterpret_cast<float*>(packed.panel(index));
     Words* out = packed.panel(index) + packed.header;
-    for (int c = 0; c < PANEL; c++) {
-        int output = linear.gated ? index * LANES + c % LANES : index * PANEL + c;
-        int from = output + (linear.gated && c >= LANES ? linear.outputs : 0);
-        if (output >= linear.outputs) from = -1;
-        if constexpr (CODE_BITS<Storage> != 0)
-            header[c] = pack_codes<W>(source, linear, from, c, row, lines, out);
-        else header[c] = pack_floats<W>(source, linear, from, c, row, lines);
-        header[PANEL + c] = from >= 0 && source.bias ? source.bias[from] : 0;
+    auto pack_columns = [&](float* error) {
+        int count = 0;
+        for (int c = 0; c < PANEL; c++) {
+            int output = linear.gated ? index * LANES + c % LANES : index * PANEL + c;
+            int from = output + (linear.gated && c >= LANES ? linear.outputs : 0);
+            if (output >= linear.outputs) from = -1;
+            if constexpr (CODE_BITS<Storage> != 0)
+                header[c] = pack_codes<W>(source, linear, from, c, row, lines, out, error);
+            else header[c] = pack_floats<W>(source, linear, from, c, row, lines);
+            header[PANEL + c] = from >= 0 && source.bias ? source.bias[from] : 0;
+            count += from >= 0;
+        }
+        return count;
+    };
+    bool whole = false;
+    if constexpr (CODE_BITS<Storage> == 4) {
+        float error = 0;
+        int count = pack_columns(&error);
+        packed.whole_scales(index) = whole = std::sqrt(error / count) <= MOST_SCALE_ERROR;
     }
+    if (!whole) pack_columns(nullptr);
     for (int word = 0; word < packed.words; word += 2, out += Storage::VECTORS) {
         if (CODE_BITS<Storage> && word % packed.group_words == 0) out += 2;
         const int32_t* column = lines + word / LINE * PANEL * LINE + word % LINE;

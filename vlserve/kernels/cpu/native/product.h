@@ -1,7 +1,7 @@
 // Matrix products. Each result is one chain of multiply-adds in input order, so its bits do not
 // depend on how many rows there are, where its row sits, or which thread takes it.
 #pragma once
-#include "packing.h"
+#include "nibbles.h"
 
 constexpr int BLOCK_ROWS = 192;    // rows that meet a panel while it is in cache
 constexpr int PIECE_WORDS = 512;   // steps of a panel that stay in cache for those rows
@@ -72,12 +72,21 @@ __attribute__((noinline)) void multiply_tile(const Piece& piece, const int32_t* 
     if constexpr (!Math::GROUPED) store_tile(sums, total, PANEL);
 }
 
+template <int ROWS>
+void nibble_tile(const Piece& piece, const int32_t* x, const Groups*, Words* total, bool fresh) {
+    multiply_nibbles<ROWS, FAR_AHEAD, NEAR_AHEAD>(piece.weights, piece.words, piece.group_words, x,
+                                                  total, fresh);
+}
+
 template <class Math, class Storage>
-inline auto choose_tile(int rows, Turn turn, bool crossed) {
+inline auto choose_tile(int rows, Turn turn, bool crossed, bool whole_scales) {
     decltype(&multiply_tile<Math, Whole, 1, ONLY_TILE, false>) tile;
     with_tile<Math>(rows, crossed, [&](auto n, auto c) {
         tile = turn == ONLY_TILE ? multiply_tile<Math, Storage, n, ONLY_TILE, c>
                                  : multiply_tile<Math, Whole, n, LATER_TILE, c>;
+        if constexpr (CODE_BITS<Storage> == 4 && n <= MOST_NIBBLE_ROWS && !c) {
+            if (turn == ONLY_TILE && whole_scales) tile = nibble_tile<n>;
+        }
         if constexpr (n == TILE_ROWS) {
             if (turn == FIRST_TILE) tile = multiply_tile<Math, Storage, n, FIRST_TILE, c>;
         }
@@ -201,6 +210,7 @@ private:
         const Words *header = packed.panel(panel), *next = header + packed.header;
         int later_tiles = pieces(rows, TILE_ROWS) - 1;
         int pace = pieces(Storage::VECTORS * sizeof(Words) / 2, std::max(later_tiles, 1));
+        bool whole = CODE_BITS<Storage> == 4 && packed.whole_scales(panel);
         Words totals[2 * BLOCK_ROWS];
         for (int done = 0; done < packed.words; done += PIECE_WORDS) {
             int words = std::min(PIECE_WORDS, packed.words - done);
@@ -215,7 +225,7 @@ private:
                 if (last) claim_lines(linear, output, row, count, panel);
                 Turn turn = row > first ? LATER_TILE : later_tiles ? FIRST_TILE : ONLY_TILE;
                 bool crossed = Math::CROSSES && should_cross(count);
-                choose_tile<Math, Storage>(count, turn, crossed)(
+                choose_tile<Math, Storage>(count, turn, crossed, whole)(
                     piece, encoded + at, groups + at / GROUP_WORDS, sums, done == 0);
                 if (turn == LATER_TILE) piece.ahead += pace * words;
                 else if (IS_PACKED<Storage>) piece.weights = copy;
