@@ -61,6 +61,11 @@ def test_a_context_past_the_cache_is_refused_with_two_values_that_work(machine):
     assert machine(**flags | {"kv_cache_memory_bytes": larger}).max_model_len == 1000
 
 
+def test_a_cache_sized_for_a_context_without_its_scales_still_holds_it(machine):
+    capacity = machine(kv_cache_memory_bytes=32 * BLOCK_BYTES, max_model_len=33 * 16)
+    assert (capacity.num_blocks, capacity.max_model_len) == (33, 33 * 16)
+
+
 def test_a_context_past_the_models_is_refused(machine):
     assert advice(machine, r"at most (\d+)", max_model_len=4097) == 4096
 

@@ -141,7 +141,7 @@ class GpuRunner(ModelRunner):
         loaded = card.memory()
         try:
             with out_of_memory():
-                working = self._rehearse(limits, loaded)
+                working = self._profile(limits, loaded)
         except MemoryError:
             raise self._too_large(limits, loaded, "more than is left") from None
         self.graphs = None
@@ -177,7 +177,7 @@ class GpuRunner(ModelRunner):
         full = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
         return full, profile_run.encode_largest(tower, memory.longest_pass(tower, cached))
 
-    def _rehearse(self, limits: Limits, loaded: Memory) -> int:
+    def _profile(self, limits: Limits, loaded: Memory) -> int:
         """Run the largest work, which also compiles every kernel. Gives its memory in bytes."""
         settings, tower = self.settings, self.model.tower
         # No context outgrows the cache, and the model's own may be too long even to rehearse.

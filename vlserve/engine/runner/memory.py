@@ -26,6 +26,8 @@ CPU_DRAFT_ROWS, CPU_ROW_COST = 32, 0.15
 PASS_PATCHES = 16384
 # More snapshots than this would hardly be used.
 SNAPSHOTS_PER_SEQUENCE = 8
+# A cache size that was worked out for a context in 16-bit numbers holds it with their scales too.
+SCALES_ALLOWANCE = 33 / 32
 # The allocator's slack, grammars, and the prompts of running sequences.
 HEADROOM = 192 * MIB
 
@@ -200,6 +202,8 @@ def size_cache(
             raise UsageError("not enough memory: none is left for the KV cache")
     elif block_bytes <= asked <= budget.most:
         blocks = asked // block_bytes
+        if settings.max_model_len and context_blocks * block_bytes <= asked * SCALES_ALLOWANCE:
+            blocks = max(blocks, context_blocks)
     else:
         raise UsageError(
             f"--kv-cache-memory-bytes {asked} is not possible here; "

@@ -163,6 +163,7 @@ def state(source: LayerState, spec: RecurrentSpec) -> c.State:
 
 
 def cache(source: LayerCache, of: c.Heads, narrow: bool) -> c.Cache:
+    """The memory of `source` must go on to the end of a shelf, as `allocate_cache` has it."""
     blocks = len(source.keys)
     shape = (blocks, of.kv, source.block_size * head_words(of.dim, narrow))
     keys, values = (address(x, *shape) for x in (source.keys, source.values))

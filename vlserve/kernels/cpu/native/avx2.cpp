@@ -1,10 +1,9 @@
-// The library for AVX2 with FMA and F16C: its primitives, then the shared source.
+// The library for AVX2 with FMA: its primitives, then the shared source.
 #include <immintrin.h>
 
 #include <cmath>
 #include <cstdint>
 
-// Every processor with these two has F16C, which older compilers cannot ask about.
 #define CPU_IS_SUPPORTED (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
 
 constexpr int LANES = 8;

@@ -30,7 +30,8 @@ struct Partial {
     }
 };
 
-// The integer weight of a span's largest contribution, such that the span's sums fit 32 bits.
+// The integer weight of a span's largest contribution, such that the span's sums fit 32 bits. A
+// contribution under half a step vanishes: at the very worst, 1/64 of the largest in all.
 constexpr int WEIGHT_PEAK = 8192;
 static_assert(SPAN * WEIGHT_PEAK * double(VALUE_PEAK) < 0x1p31);
 
