@@ -60,7 +60,6 @@ def within_budget(output, budget):
         ("thinking_budget", ThinkingBudget(0, (0,), (2,), opened=True), within_budget),
         ("thinking_budget", ThinkingBudget(4, (0, 0), (1, 2)), within_budget),
     ],
-    ids=str,
 )
 def test_a_rule_holds_at_every_place_of_every_draft(field, rule, expected):
     for rng in map(random.Random, range(10)):
