@@ -165,13 +165,14 @@ float pack_codes(const Source& source, const Linear& linear, int64_t from, int c
         factors[c / LANES][c % LANES] = (fraction & 0xffff) | zero * (1 << 16);
     }
     if (squares > 0) *error += lost / squares;
-    // Past the row's end any code will do, since the inputs there are zero.
+    // The inputs past the row's end are zero, but a crossed sum needs small weights there too.
+    int16_t filler = n ? zeros[(n - 1) / size] * (1 << SHIFT) : 0;
     for (int at = 0; at < padded; at += 2 * LINE) {
         int16_t* line = reinterpret_cast<int16_t*>(lines + (at / (2 * LINE) * PANEL + c) * LINE);
         int count = std::clamp(n - at, 0, 2 * LINE);
 #pragma omp simd
         for (int i = 0; i < count; i++) line[i] = codes[at + i] * (1 << SHIFT);
-        std::fill(line + count, line + 2 * LINE, 0);
+        std::fill(line + count, line + 2 * LINE, filler);
     }
     return step;
 }
