@@ -7,6 +7,7 @@ import pytest
 from tests.support.server import ROOT
 from vlserve.config import Settings
 from vlserve.errors import ApiError
+from vlserve.protocols.responses.replies import ResponsesTranslator
 from vlserve.serving import store as module
 from vlserve.serving.store import ResponseStore
 
@@ -64,6 +65,20 @@ async def test_a_conversation_cannot_outgrow_the_limit_of_a_request(tmp_path):
     await put(store, 1, 1000)
     with pytest.raises(ApiError, match="max-request-bytes"):
         await store.conversation(name(1))
+
+
+async def test_a_response_is_read_once_however_many_of_its_items_are_named(tmp_path, monkeypatch):
+    store, reads = new_store(tmp_path), []
+    for number in (1, 2):
+        output = [{"role": "user", "content": f"{number}.{place}"} for place in range(2)]
+        await store.put({"id": name(number), "output": output}, [])
+    get = store.get
+    monkeypatch.setattr(store, "get", lambda key: reads.append(key) or get(key))
+    named = [(1, 1), (2, 0), (1, 0), (2, 1), (1, 1)]
+    items = [{"id": f"msg_{number:032x}{place}"} for number, place in named]
+    request = await ResponsesTranslator(store, "any").read({"input": items}, may_stream=False)
+    assert [turn["content"] for turn in request.body["messages"]] == [f"{n}.{p}" for n, p in named]
+    assert reads == [name(1), name(2)]
 
 
 async def test_the_sample_of_version_1_opens(tmp_path):

@@ -45,10 +45,8 @@ class ResponsesTranslator(BlockTranslator):
         if isinstance(wire.input, str):
             transcript.add("user", wire.input, "input")
         else:
-            for index, item in enumerate(wire.input):
-                add_item(
-                    await self._resolved(item, f"input[{index}]"), f"input[{index}]", transcript
-                )
+            for index, item in enumerate(await self._resolved(wire.input)):
+                add_item(item, f"input[{index}]", transcript)
         if not transcript.messages:
             raise invalid("input is required.", "input", "missing_required_parameter")
         request = self._request(body, OWN_FIELDS, chat, may_stream)
@@ -105,17 +103,24 @@ class ResponsesTranslator(BlockTranslator):
     def _ended_well(self) -> bool:
         return self._last.finish in (None, "stop", "tool_calls")
 
-    async def _resolved(self, item: Json, at: str) -> Json:
-        if item.get("type") != "item_reference" and item.keys() != {"id"}:
-            return item
-        found = _ITEM_ID.fullmatch(str(item.get("id")))
-        response = await self._store.get(f"resp_{found[1]}") if found else None
-        if found and response and int(found[2]) < len(response["output"]):
-            stored: Json = response["output"][int(found[2])]
-            self.held += len(str(stored))
-            self._store.check_size(self.held, at)
-            return stored
-        raise ApiError(404, "not_found", "No stored response has this item.", f"{at}.id")
+    async def _resolved(self, items: list[Json]) -> list[Json]:
+        """With stored items in the place of references. Each response is read once."""
+        wanted: dict[str, list[tuple[int, int]]] = {}  # places in the input and in its output
+        for index, item in enumerate(items):
+            if item.get("type") == "item_reference" or item.keys() == {"id"}:
+                if not (found := _ITEM_ID.fullmatch(str(item.get("id")))):
+                    raise _no_item(index)
+                wanted.setdefault(f"resp_{found[1]}", []).append((index, int(found[2])))
+        resolved = list(items)
+        for response_id, places in wanted.items():
+            response = await self._store.get(response_id)
+            for index, place in places:
+                if not response or place >= len(response["output"]):
+                    raise _no_item(index)
+                resolved[index] = response["output"][place]
+                self.held += len(str(resolved[index]))
+                self._store.check_size(self.held, f"input[{index}]")
+        return resolved
 
     def _opening(self) -> Iterable[Json]:
         response = self._response("in_progress")
@@ -203,6 +208,10 @@ class InputTokens(ResponsesTranslator):
 
     def counted(self, tokenized: Json) -> Json:
         return {"object": "response.input_tokens", "input_tokens": tokenized["count"]}
+
+
+def _no_item(index: int) -> ApiError:
+    return ApiError(404, "not_found", "No stored response has this item.", f"input[{index}].id")
 
 
 def _part(block: Block) -> Json:
