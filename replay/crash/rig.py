@@ -17,7 +17,7 @@ from replay.crash.faults import Observed, place
 from replay.crash.schedule import Schedule
 from replay.crash.script import Script
 from replay.crash.worker import Began, Ended, Event, NonFinite, Reached, Stuck
-from vlserve.children import import_path
+from vlserve.children import describe_exit, import_path
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.messages import Capacity, Crashed, FaultKind, Ready, Refused, Start
@@ -205,7 +205,5 @@ def _cause(event: Event | None) -> str:
         case Crashed():
             return event.error
         case Ended():
-            with contextlib.suppress(ValueError):
-                return f"the engine process ended with {signal.Signals(-event.code).name}"
-            return f"the engine process ended with exit status {event.code}"
+            return f"the engine process ended with {describe_exit(event.code)}"
     return f"no sign of life for {LOAD_SILENCE:.0f} s"

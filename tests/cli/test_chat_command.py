@@ -38,6 +38,10 @@ def test_an_answer_about_an_image_is_printed(chat, server, tmp_path):
     assert server.metric("vllm:mm_cache_queries_total") > 0
 
 
+def test_the_url_may_be_the_routes_own(chat, server):
+    assert chat("--url", f"{server.url}/v1/chat/completions", "[[say:Yes.]]")[:2] == (0, "Yes.\n")
+
+
 def test_the_prompt_may_come_from_a_pipe(chat):
     assert chat(stdin="[[say:Piped.]]\n")[:2] == (0, "Piped.\n")
 

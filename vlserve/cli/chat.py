@@ -45,19 +45,23 @@ def chat(
     """
     import httpx
 
+    from vlserve.gateway.address import Address
+
     if not math.isfinite(options["temperature"] or 0):
         raise UsageError("--temperature must be a finite number.")
     parts = [_image_part(image, detail) for image in images]
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     request = {name: value for name, value in options.items() if value is not None}
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
+    address = Address.parse(url)  # not the key, which for our own server need not be ASCII
+    url = address.url
     headers = {b"authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
+    headers |= {name.encode(): value.encode() for name, value in address.credentials.items()}
     try:
         # A proxy that the environment names cannot reach this machine's own server.
-        remote = httpx.URL(base).host not in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+        remote = address.host not in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
         timeout = httpx.Timeout(None, connect=10)
         with httpx.Client(
-            base_url=base, headers=headers, timeout=timeout, trust_env=remote
+            base_url=f"{url}/v1", headers=headers, timeout=timeout, trust_env=remote
         ) as client:
             request["model"] = request.get("model") or _first_model(client)
             for question in [" ".join(prompt)] if prompt else _questions():
