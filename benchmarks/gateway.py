@@ -117,11 +117,14 @@ def fatal_pair(folder: Path) -> None:
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", help="Measure only the throughput, in front of this model.")
+@click.option("--delays", is_flag=True, help="Measure only the added delays and the memory.")
 @click.option("--turns", default=100, help="Requests for each delay.")
 @click.option("--tokens", default=128, help="Of each stream.")
 @click.option("--rounds", default=3, help="Of streams.")
 @click.option("--step", default=0.02, help="The stand-in's seconds for a token of every stream.")
-def main(model: str | None, turns: int, tokens: int, rounds: int, step: float) -> None:
+def main(
+    model: str | None, delays: bool, turns: int, tokens: int, rounds: int, step: float
+) -> None:
     quiet = {"launch": False, "show_log": False}
     if model:
         with Server(model, show_log=False) as real, gateway(real, **quiet) as server:
@@ -134,7 +137,8 @@ def main(model: str | None, turns: int, tokens: int, rounds: int, step: float) -
 
     with tempfile.TemporaryDirectory() as folder:
         with StandIn(folder, "--step", 0, journal=False) as engine:
-            start(engine)
+            if not delays:
+                start(engine)
             with gateway(engine, **quiet) as server:
                 urls = [engine.url, server.url]
                 uvloop.run(delay(urls, "text", lambda turn: chat(f"Hello {turn}", 1), 3 * turns))
@@ -142,6 +146,8 @@ def main(model: str | None, turns: int, tokens: int, rounds: int, step: float) -
                 uvloop.run(delay(urls, f"a new JPEG of {len(jpeg):,} bytes", seeing, turns))
                 uvloop.run(delay(urls, "the same JPEG again", lambda _: seeing(0), turns))
                 memory(server, "after images")
+        if delays:
+            return
         with (
             StandIn(folder, "--step", step, journal=False) as engine,
             gateway(engine, **quiet) as server,

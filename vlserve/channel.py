@@ -119,12 +119,9 @@ class AsyncChannel(Generic[T]):
         self._decoder: msgpack.Decoder[T] = msgpack.Decoder(incoming)
         self._longest = longest
 
-    async def send(self, message: Struct) -> None:
-        await asyncio.get_running_loop().sock_sendall(self.socket, _frame(message))
-
-    async def send_bytes(self, data: bytes) -> None:
-        """For `receive_bytes`. Neither end copies them."""
-        for part in (_LENGTH.pack(len(data)), data):
+    async def send(self, message: Struct, data: bytes) -> None:
+        """For `receive` and then `receive_bytes`. Neither end copies `data`."""
+        for part in (_frame(message) + _LENGTH.pack(len(data)), data):
             await asyncio.get_running_loop().sock_sendall(self.socket, part)
 
     async def receive(self) -> T:

@@ -10,6 +10,9 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from replay.validate.pictures import encode, flag
 from tests.gateway.asking import CHAT, chat
+from vlserve.config import Settings
+from vlserve.gateway.media import MediaScreen
+from vlserve.multimodal import jobs
 
 CASES = Path(__file__).parents[1] / "multimodal" / "cases"
 
@@ -58,6 +61,26 @@ def test_an_ordinary_jpeg_or_png_goes_on_byte_for_byte(calm):
         assert [part["image_url"] for part in parts] == [
             {"url": data_url(*file), **options} for file in files
         ]
+
+
+async def test_a_plain_jpeg_takes_one_job_unless_the_request_may_have_too_many_pixels(monkeypatch):
+    screen, asked = MediaScreen(Settings(), print), []
+    run = (pool := screen._loader.pool).run
+    monkeypatch.setattr(pool, "run", lambda job, *rest: asked.append(job) or run(job, *rest))
+
+    async def jobs_for(picture, copies=1):
+        asked.clear()
+        async with screen.screened(chat(*[image(encode(picture, "JPEG"))] * copies), {}, False):
+            return {(type(job), getattr(job, "vet", False)) for job in asked}
+
+    try:
+        assert await jobs_for(flag()) == {(jobs.ProbeImage, True)}
+        assert (jobs.ExportImage, False) in await jobs_for(Image.new("RGB", (900, 1)))
+        assert (jobs.ExportImage, False) in await jobs_for(flag().convert("CMYK"))
+        many = await jobs_for(Image.new("RGB", (8, 8)), 17)
+        assert many == {(jobs.ProbeImage, False), (jobs.ExportImage, False)}
+    finally:
+        await screen.close()
 
 
 def test_any_other_image_goes_on_as_a_png_of_what_a_viewer_shows(calm):

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from vlserve.multimodal import sources
+from vlserve.multimodal import formats, sources
 from vlserve.multimodal.jobs import BadMedia
 
 DATA = b"\xff\xd8\xff" + random.Random(0).randbytes(400)
@@ -92,3 +92,15 @@ def test_file_urls_need_the_flag_and_keep_to_the_byte_limit(root):
         sources.read_local(f"file://{root}/inward", None, 1000)
     with pytest.raises(sources.TooLarge):
         sources.read_local(f"file://{root}/inward", root, len(DATA) - 1)
+
+
+@pytest.mark.parametrize("size", [401, 402, 403])
+async def test_only_the_usual_spelling_is_taken_for_the_files_own_data_url(size):
+    usual = formats.data_url(data := DATA[:size])
+    digits = usual.removeprefix(PREFIX)
+    bare, padding = digits.rstrip("="), digits.count("=")
+    others = [digits.replace("+", "-", 1), digits.replace("/", "_", 1), digits + "\n", bare]
+    others += ["\n" * padding + bare, bare.replace("+", "%2B", 1), PREFIX + digits]
+    for url in [usual, digits, f"data:image/heic;base64,{digits}", *(PREFIX + o for o in others)]:
+        assert await sources.decode_inline(url) == data
+        assert formats.is_data_url(url, data) == (url == usual)

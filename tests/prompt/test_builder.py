@@ -12,6 +12,7 @@ from tests.support.media import (
     ROOM,
     Host,
     building,
+    data_url,
     encode,
     header_only,
     image_part,
@@ -102,6 +103,21 @@ async def test_what_cannot_be_served_is_refused_before_any_pixel_is_decoded(monk
                 await builder.chat([turn("user", *parts)], **ROOM)
             assert caught.value.status == 400
         assert set(kinds) == {jobs.ProbeImage}
+
+
+async def test_a_completion_that_is_too_large_is_told_of_its_own_fields():
+    options = {"add_special_tokens": False, "processor_kwargs": None, "background": False}
+    async with building("qwen2_vl") as builder:
+        for text, images, param in [
+            ("", [noise(600, 600)] * 10, "prompt"),
+            ("x" * 3800, [noise(600, 600)], "prompt"),
+            ("", [header_only(10_000, 10_000)] * 21, "multi_modal_data"),
+        ]:
+            prompt = text + builder._placeholders["image"] * len(images)
+            media = {"image": [data_url(images[0])] * len(images)}
+            with pytest.raises(ApiError, match="images (take|have)") as caught:
+                await builder.text_with_media(prompt, media, files={}, **options, **ROOM)
+            assert caught.value.param == param
 
 
 async def test_an_image_is_decoded_once_however_often_it_comes(monkeypatch):

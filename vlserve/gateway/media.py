@@ -61,7 +61,7 @@ class MediaScreen:
         items = {at: _attachment(part, at) for at, part in found.items()}
         sounds = {at: items.pop(at) for at, part in found.items() if part.get("audio_url")}
         self._loader.check_counts(list(items.values()))
-        opened = await self._loader.open_all(list(items.values()), files, allowance)
+        opened = await self._loader.open_all(list(items.values()), files, allowance, vet=True)
         visuals = [(at, page) for at, pages in zip(items, opened, strict=True) for page in pages]
         urls = await each(lambda pair: self._url(pair[1], allowance), visuals)
         parts: dict[Place, list[Json]] = {at: [] for at in found}
@@ -75,8 +75,9 @@ class MediaScreen:
     async def _url(self, visual: Visual, allowance: Allowance) -> str | list[str]:
         item = visual.item
         if item.kind == "image":
-            url = await _data_url(await self._picture(visual, allowance))
-            return item.urls[0] if url == item.urls[0] else url  # one copy is enough
+            picture = await self._picture(visual, allowance)
+            as_sent = picture is visual.files[0].data and formats.is_data_url(item.urls[0], picture)
+            return item.urls[0] if as_sent else await _data_url(picture)
         if not item.listed:
             return await _unless_inline(item, visual.files[0].data)
         frames = [Visual(item, [file], Header(0, 0), 0) for file in visual.files]
@@ -86,7 +87,7 @@ class MediaScreen:
     async def _picture(self, visual: Visual, allowance: Allowance) -> bytes:
         file = visual.files[0]
         key = file.sha256, visual.page, visual.item.dpi
-        if (changed := self._pictures.get(key)) is None:
+        if (changed := b"" if visual.plain else self._pictures.get(key)) is None:
             changed = (await self._loader.export(visual, allowance)).data
             with contextlib.suppress(ValueError):  # larger than the whole cache
                 self._pictures[key] = changed

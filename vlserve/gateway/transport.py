@@ -28,7 +28,7 @@ class LeanTransport(httpx.AsyncBaseTransport):
         try:
             lines = [b"%s %s HTTP/1.1" % (request.method.encode(), url.raw_path)]
             lines += [b"%s: %s" % header for header in request.headers.raw]
-            writer.write(b"\r\n".join([*lines, b"", await request.aread()]))
+            writer.writelines([b"\r\n".join([*lines, b"", b""]), await request.aread()])
             while not exchange.status:
                 await exchange.receive()
         except BaseException:

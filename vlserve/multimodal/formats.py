@@ -7,12 +7,13 @@ import pybase64
 
 from vlserve.multimodal.jobs import BadMedia
 
+JPEG: Final = "image/jpeg"
 PDF: Final = "application/pdf"
 TIFF: Final = "image/tiff"
 SIGNATURE_BYTES = 1024
 
 _DOCUMENTS = {  # signatures by media type; the first that matches counts
-    "image/jpeg": rb"\xff\xd8\xff",
+    JPEG: rb"\xff\xd8\xff",
     "image/png": rb"\x89PNG",
     "image/webp": rb"RIFF....WEBP",
     "image/gif": rb"GIF8[79]a",
@@ -51,6 +52,21 @@ def media_type(data: bytes) -> str:
 
 def data_url(data: bytes) -> str:
     return f"data:{media_type(data)};base64,{pybase64.b64encode_as_string(data)}"
+
+
+def is_data_url(url: str, data: bytes) -> bool:
+    """Whether a URL that gave `data` equals `data_url(data)`, without encoding it all again.
+
+    With the same start, end and length, only the alphabet can differ.
+    """
+    start = f"data:{media_type(data)};base64,"
+    end = pybase64.b64encode_as_string(data[(len(data) - 1) // 3 * 3 :])
+    return (
+        len(url) == len(start) + (len(data) + 2) // 3 * 4
+        and url.startswith(start)
+        and url.endswith(end)
+        and all(url.find(digit, len(start)) < 0 for digit in "-_")
+    )
 
 
 def is_document(media_type: str | None) -> bool:

@@ -27,6 +27,7 @@ Result = TypeVar("Result")
 
 _AT_ONCE = 8  # one request's share of the workers' queue and of outgoing connections
 _SMALL = 1 << 16  # less work than handing it to a thread
+_HASHING = 32  # bytes that are hashed for each of those
 
 
 class File(Struct, frozen=True):
@@ -42,6 +43,7 @@ class Visual(Struct, frozen=True):
     header: Header  # of a list of frames: the first one's size, and their count
     pixels: int  # as stored
     page: int | None = None  # of a PDF, or of a TIFF that has several
+    plain: bool = False  # known to need no `export`
 
     @property
     def source(self) -> Source:
@@ -101,12 +103,21 @@ class Loader:
                 )
 
     async def open_all(
-        self, items: list[Attachment], files: dict[str, bytes], allowance: Allowance
+        self,
+        items: list[Attachment],
+        files: dict[str, bytes],
+        allowance: Allowance,
+        param: str = "messages",
+        vet: bool = False,
     ) -> list[list[Visual]]:
-        """Each item's pages, within the limits of a request."""
+        """Each item's pages, within the limits of a request. `param` is the field with them all.
+
+        `vet` saves a plain JPEG its second trip to a worker, for `export`.
+        """
+        vet &= len(items) * limits.IMAGE_PIXELS <= limits.REQUEST_PIXELS  # which is checked later
         read = await self.read(items, files, allowance)
         pairs = zip(items, read, strict=True)
-        opened = await each(lambda pair: self.open(*pair, allowance), pairs)
+        opened = await each(lambda pair: self.open(*pair, allowance, vet), pairs)
         count, limit = 0, self._limits["image"]
         for item, pages in zip(items, opened, strict=True):
             count += len(pages) if item.kind == "image" else 0
@@ -119,7 +130,7 @@ class Loader:
         pixels = sum(visual.pixels for pages in opened for visual in pages)
         if pixels > limits.REQUEST_PIXELS:
             message = f"the images have {pixels:,} pixels; the limit is {limits.REQUEST_PIXELS:,}"
-            raise invalid(message, "messages")
+            raise invalid(message, param)
         return opened
 
     async def read(
@@ -136,7 +147,8 @@ class Loader:
                 except TooLarge:
                     message = f"the request's files pass the limit of {self._max_bytes:,} bytes"
                     raise ApiError(413, "request_too_large", message, owners[url].param) from None
-            return File(data, (await off_loop(len(data), lambda: hashlib.sha256(data))).digest())
+            hashed = await off_loop(len(data) // _HASHING, lambda: hashlib.sha256(data))
+            return File(data, hashed.digest())
 
         by_url = dict(zip(urls, await each(read_one, urls), strict=True))
         return [[by_url[url] for url in item.urls] for item in items]
@@ -156,7 +168,9 @@ class Loader:
         allowance.take(len(data))
         return data
 
-    async def open(self, item: Attachment, files: list[File], allowance: Allowance) -> list[Visual]:
+    async def open(
+        self, item: Attachment, files: list[File], allowance: Allowance, vet: bool = False
+    ) -> list[Visual]:
         """From the headers alone. A document gives one for each page that was asked for."""
         with blame(item):
             if item.listed:
@@ -164,14 +178,17 @@ class Loader:
                 sizes = [pages.headers[1] for pages in probed]
                 header = Header(sizes[0].width, sizes[0].height, len(sizes))
                 return [Visual(item, files, header, sum(s.width * s.height for s in sizes))]
-            pages = await self._probe(item, files[0], allowance)
-        paged = pages.count > 1 or formats.media_type(files[0].data) == formats.PDF
+            media_type = formats.media_type(files[0].data)
+            pages = await self._probe(item, files[0], allowance, vet and media_type == formats.JPEG)
+        paged = pages.count > 1 or media_type == formats.PDF
         return [
-            Visual(item, files, header, header.width * header.height, number if paged else None)
-            for number, header in pages.headers.items()
+            Visual(item, files, size, size.width * size.height, n if paged else None, pages.plain)
+            for n, size in pages.headers.items()
         ]
 
-    async def _probe(self, item: Attachment, file: File, allowance: Allowance) -> Pages:
+    async def _probe(
+        self, item: Attachment, file: File, allowance: Allowance, vet: bool = False
+    ) -> Pages:
         job: jobs.Job = jobs.ProbeVideo()
         if item.kind == "image" or item.listed:
             if formats.document_type(file.data) == formats.PDF and not item.document:
@@ -179,7 +196,7 @@ class Loader:
                     'the file is a PDF; send it as {"type": "file", "file": {"file_data": ...}}'
                 )
             source = Source(item.dpi, file.sha256)
-            job = jobs.ProbeImage(((1, 1),) if item.listed else item.pages, source)
+            job = jobs.ProbeImage(((1, 1),) if item.listed else item.pages, source, vet)
         if (pages := self._headers.get(key := (file.sha256, job))) is None:
             reply, _ = await self.pool.run(job, file.data, self._seconds, allowance.background)
             assert isinstance(reply, Header | Pages)

@@ -64,8 +64,7 @@ class _Worker:
             if not self.ready:
                 await self._channel.receive()
                 self.ready = True
-            await self._channel.send(job)
-            await self._channel.send_bytes(data)
+            await self._channel.send(job, data)
             while isinstance(reply := await self._channel.receive(), Piece):
                 pieces.append(reply)
             self._holds = None if isinstance(reply, jobs.Refused) else source

@@ -61,7 +61,7 @@ def _explained(place: str = "") -> Iterator[None]:
 
 def _image_job(job: jobs.ImageJob, document: Document) -> Iterator[Reply]:
     if isinstance(job, jobs.ProbeImage):
-        yield _probe(document, job.pages)
+        yield _probe(document, job)
         return
     index = job.page - 1
     header = _header(document, index)
@@ -86,16 +86,22 @@ def _video_job(job: jobs.ProbeVideo | jobs.DecodeVideo, data: bytes) -> Iterator
     yield jobs.Done()
 
 
-def _probe(document: Document, ranges: jobs.Ranges) -> jobs.Pages:
+def _probe(document: Document, job: jobs.ProbeImage) -> jobs.Pages:
     count, headers = len(document), {}
-    for first, last in ranges:
+    for first, last in job.pages:
         if (furthest := last or first) > count:
             raise BadMedia(f"there is no page {furthest}: the file has {count}")
         for number in range(first, (last or count) + 1):
             if number not in headers:
                 with _explained(f"page {number}: " if document.paged else ""):
                     headers[number] = _header(document, number - 1)
-    return jobs.Pages(count, headers)
+    return jobs.Pages(count, headers, job.vet and count == 1 and _is_plain(document, headers[1]))
+
+
+def _is_plain(document: Document, header: Header) -> bool:
+    size = header.width, header.height
+    plain = document.plain_file() if _with_margin(size) == size else None
+    return plain is not None and plain is document.given
 
 
 def _header(document: Document, index: int) -> Header:
@@ -109,9 +115,8 @@ def _header(document: Document, index: int) -> Header:
 
 def _export(document: Document, header: Header, job: jobs.ExportImage) -> bytes:
     scale = min(1, math.sqrt(job.max_pixels / (header.width * header.height)))
-    size = width, height = max(1, int(scale * header.width)), max(1, int(scale * header.height))
-    least = math.ceil(max(size) / _MAX_RATIO)
-    canvas = max(width, least), max(height, least)
+    size = max(1, int(scale * header.width)), max(1, int(scale * header.height))
+    canvas = _with_margin(size)
     if canvas[0] * canvas[1] > limits.IMAGE_PIXELS:
         raise BadMedia(f"the image is too thin: {header.width} by {header.height} pixels")
     if canvas == size and scale == 1 and (plain := document.plain_file()):
@@ -125,6 +130,11 @@ def _export(document: Document, header: Header, job: jobs.ExportImage) -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
     return file.getvalue()
+
+
+def _with_margin(size: jobs.Shape) -> jobs.Shape:
+    least = math.ceil(max(size) / _MAX_RATIO)
+    return max(size[0], least), max(size[1], least)
 
 
 def prepare(image: Image.Image, recipe: Recipe) -> Iterator[Pixels]:

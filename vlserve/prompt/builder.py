@@ -154,9 +154,15 @@ class PromptBuilder:
         items = self._with_defaults([item for _, item in sorted(places.items())], defaults)
         budget = _budget(items, len(plain.prompt.token_ids), max_tokens, max_span_tokens)
         with self.loader.allowance(background) as allowance:
-            opened = await self.loader.open_all(items, files, allowance)
+            opened = await self.loader.open_all(items, files, allowance, "multi_modal_data")
             return await self._with_media(
-                well_formed(prompt), opened, max_tokens, budget, allowance, add_special_tokens
+                well_formed(prompt),
+                "prompt",
+                opened,
+                max_tokens,
+                budget,
+                allowance,
+                add_special_tokens,
             )
 
     async def chat(
@@ -212,11 +218,12 @@ class PromptBuilder:
                 _, text, ids = await asyncio.to_thread(render, [len(pages) for pages in opened])
                 opened = [[page] for pages in opened for page in pages]
             budget = _budget(items, len(ids), max_tokens, max_span_tokens)
-            return await self._with_media(text, opened, max_tokens, budget, allowance)
+            return await self._with_media(text, "messages", opened, max_tokens, budget, allowance)
 
     async def _with_media(
         self,
         text: str,
+        param: str,
         opened: list[list[Visual]],
         max_tokens: int,
         budget: Budget,
@@ -228,14 +235,14 @@ class PromptBuilder:
         layouts = [self._layout(visual, budget) for visual in visuals]
         in_spans = sum(layout.tokens for layout in layouts)
         if in_spans > max_tokens:
-            raise too_long(f"more than {in_spans:,}", max_tokens, "messages", in_spans)
+            raise too_long(f"more than {in_spans:,}", max_tokens, param, in_spans)
 
         text = self._expand(text, opened, layouts)
         encode = partial(self.tokenizer.encode_escaped, add_special_tokens=add_special_tokens)
         ids = encode(text) if len(text) < _SHORT else await asyncio.to_thread(encode, text)
         total = len(ids) + in_spans - sum(layout.spans for layout in layouts)
         if total > max_tokens:
-            raise too_long(f"{total:,}", max_tokens, "messages", in_spans)
+            raise too_long(f"{total:,}", max_tokens, param, in_spans)
 
         pairs = list(zip(visuals, layouts, strict=True))
         decoded = await each(lambda pair: self.loader.decode(*pair, allowance), pairs)

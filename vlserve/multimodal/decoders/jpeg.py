@@ -15,7 +15,8 @@ _MARKER = re.compile(rb"\xff[^\0\xd0-\xd7]")  # in a scan, those are data and re
 
 
 def has_end_mark(data: bytes) -> bool:
-    return data.rfind(_END) > data.rfind(_SCAN)
+    end = data.rfind(_END)
+    return end >= 0 and data.find(_SCAN, end) < 0
 
 
 def with_end_mark(data: bytes) -> bytes:
