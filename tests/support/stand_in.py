@@ -240,6 +240,8 @@ class Connection(asyncio.Protocol):
 
     def generate(self, body, chat):
         note("request", body=body)
+        if ARGS.hang_up_on and re.search(ARGS.hang_up_on.encode(), self.body):
+            return self.transport.close()
         stream, sglang = body.get("stream"), ARGS.dialect == "sglang"
         if body.get("model") != MODEL and not sglang:
             return self.error(404, f"The model `{body.get('model')}` does not exist.")
@@ -348,6 +350,7 @@ if __name__ == "__main__":
     parser.add_argument("--never-continue", action="store_true")
     parser.add_argument("--workers", action="store_true", help="Start child processes.")
     parser.add_argument("--fatal-width", type=int)
+    parser.add_argument("--hang-up-on", help="A pattern for the bodies that get no reply.")
     parser.add_argument("--api-key")
     parser.add_argument("--journal")
     ARGS, CORE = parser.parse_args(), Core()

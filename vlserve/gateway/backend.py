@@ -19,6 +19,7 @@ from vlserve.gateway.engine import Engine, Fault
 from vlserve.gateway.fleet import Fleet
 from vlserve.gateway.history import as_traffic
 from vlserve.gateway.media import MediaScreen
+from vlserve.gateway.outbox import Outbox
 from vlserve.gateway.passage import Passage
 from vlserve.gateway.placeholders import find_placeholders, refuse_typed
 from vlserve.gateway.relay import Relay, for_one_token
@@ -38,6 +39,7 @@ from vlserve.serving.body import parse
 from vlserve.serving.events import Emit, Event, Started, Usage
 from vlserve.serving.request import Json, Request
 from vlserve.serving.service import Service
+from vlserve.supervisor.backlog import Backlog
 from vlserve.tasks import first
 
 log = logging.getLogger(__name__)
@@ -66,6 +68,7 @@ class GatewayBackend(Backend):
         self._options = options
         self._media = MediaScreen(settings, lambda kind: self.metrics.faults.labels(kind).inc())
         self._shelf = Shelf(settings)
+        self._backlog = Backlog(settings)
         self._placeholders: list[str] = []
         self._card: Json = {}
 
@@ -110,19 +113,20 @@ class GatewayBackend(Backend):
             raise invalid(message, "multi_modal_data", "unsupported_parameter")
         refuse_typed(request.body, self._placeholders)
         async with self._media.screened(request.body, request.files, request.background) as body:
-            relay = Relay(request, body, self._placeholders)
+            outbox = Outbox(self._backlog, self.admission)
+            relay = Relay(request, body, self._placeholders, outbox)
             if len(self._fleet.upstreams) > 1:
                 relay.conversation = conversation_key(request.body)
             await emit(Started(seed=None, choices=relay.choices))
             task = self._fleet.submit(relay)
-            task.add_done_callback(lambda _: relay.events.put_nowait(None))
+            task.add_done_callback(lambda _: outbox.end())
+            outbox.on_abandon = lambda: self._fleet.withdraw(relay, task)
             try:
-                # The engine is read at its own pace, so a slow client never looks like a stall.
-                while (event := await relay.events.get()) is not None:
+                async for event in outbox:
                     await emit(event)
                 task.result()
             finally:
-                self._fleet.withdraw(relay, task)
+                outbox.abandon()
 
     async def tokenize(self, request: Request) -> Json:
         brief = structs.replace(request, body=for_one_token(request.body), stream=False)

@@ -20,6 +20,7 @@ from vlserve.metrics import Metrics
 from vlserve.supervisor.admission import Quarantine
 from vlserve.supervisor.blame import MAX_RESTARTS, RESTART_WINDOW, Blame
 from vlserve.supervisor.errors import BrokeEngine
+from vlserve.supervisor.reports import naming
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +145,7 @@ class Fleet:
             raise
         except (Broken, TimeoutError) as error:
             ticket.scope = None
-            if upstream.status == "ok" and not ticket.left and ticket.sent:
+            if upstream.status == "ok" and not ticket.left:
                 detail = str(error) or "it got no token while later requests were served"
                 await self._mishap(ticket, upstream, detail)
         finally:
@@ -152,6 +153,7 @@ class Fleet:
             watchdog.forget(flight, abandoned=end == "left")
             if ticket.sent is not None:
                 history.end(ticket.sent, end, status)
+                ticket.false_starts = 0
             if end in ("answered", "error"):
                 self._advance(ticket, WHOLE)
         return end == "answered"
@@ -174,6 +176,12 @@ class Fleet:
 
     async def _mishap(self, ticket: Ticket, upstream: Upstream, detail: str) -> None:
         """The engine works, and failed this one request. That takes no restart."""
+        if ticket.sent is None:  # what broke was a connection, or a question of our own
+            ticket.false_starts += 1
+            if ticket.false_starts >= MAX_MISHAPS:
+                message = f"The engine keeps failing ({detail}). Send the request again."
+                ticket.verdict = ApiError(503, "unavailable", message)
+            return
         ticket.home = upstream
         ticket.mishaps.append(ticket.position)
         guilty = ticket.mishaps.count(ticket.position) >= MAX_MISHAPS
@@ -281,8 +289,7 @@ class Fleet:
         ticket.on_progress = lambda: self._advance(ticket, ticket.position)
 
     def _convict(self, accused: Ticket, fault: Fault, bundle: Path | None) -> None:
-        message = f"This request broke the engine ({fault.kind})."
-        message += f" Its crash bundle is {bundle.name}." if bundle else ""
+        message = naming(bundle, f"This request broke the engine ({fault.kind}).")
         log.error("Request %s is convicted of the fault.", accused.id)
         self._reporter.metrics.convictions.inc()
         self._quarantine.add(accused, message)

@@ -1,6 +1,6 @@
 """A chat or a completion, put to an engine and, after a fault, taken up where it stopped."""
 
-import asyncio
+import io
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,11 +11,12 @@ from vlserve.errors import ApiError
 from vlserve.gateway import chunks, continuation
 from vlserve.gateway.client import JSON_TYPE, Broken, decode, refusal
 from vlserve.gateway.engine import Engine
+from vlserve.gateway.outbox import Outbox, size_of
 from vlserve.gateway.sse import EventParser
 from vlserve.gateway.ticket import Ticket, Upstream
 from vlserve.gateway.watchdog import MAX_PATIENCE, Flight, patience_for, streams_alike
 from vlserve.serving.detokenize import StopStrings
-from vlserve.serving.events import Delta, Event, Usage
+from vlserve.serving.events import Delta, Usage
 from vlserve.serving.request import Chat, Json, Prompts, Request
 from vlserve.supervisor.blame import Site
 
@@ -26,12 +27,14 @@ INCIDENTAL = ("model", "seed", "stream", "stream_options", "user", "metadata", "
 
 
 class Relay(Ticket):
-    def __init__(self, request: Request, body: Json, placeholders: Sequence[str]) -> None:
+    def __init__(
+        self, request: Request, body: Json, placeholders: Sequence[str], outbox: Outbox
+    ) -> None:
         """`body` is the request's, with its media checked."""
         super().__init__(request.id, request.background)
         prompts = len(request.input.prompts) if isinstance(request.input, Prompts) else 1
         self.choices = prompts * request.sampling.n
-        self.events: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._outbox = outbox
         self._request = request
         self._body = body | _as_checked(request)
         self._placeholders = placeholders
@@ -78,7 +81,10 @@ class Relay(Ticket):
         if limit and self.position >= limit and not self._delivered.finished:
             self._give(Delta(0, finish="length"))
         if len(self._delivered.finished) < self.choices:
-            await self._ask(upstream, flight)
+            try:
+                await self._ask(upstream, flight)
+            finally:
+                self._outbox.release()
         self._conclude()
 
     async def _count_prompt(self, upstream: Upstream) -> None:
@@ -103,10 +109,17 @@ class Relay(Ticket):
             if response.headers.get("content-type", "").startswith("text/event-stream"):
                 await self._read_stream(response, engine, flight)
             else:
-                self._take(await response.aread(), engine, flight)
+                self._take(await self._read_whole(response), engine, flight)
         ended = {delta.index for delta in self._held if delta.finish} | self._delivered.finished
         if len(ended) < self.choices:
             raise Broken("its answer ended without a finish reason")
+
+    async def _read_whole(self, response: httpx.Response) -> bytes:
+        with io.BytesIO() as whole:
+            async for piece in response.aiter_bytes():
+                self._outbox.hold(whole.write(piece))
+            self._outbox.release()  # its deltas are counted in its place
+            return whole.getvalue()
 
     async def _read_stream(self, response: httpx.Response, engine: Engine, flight: Flight) -> None:
         """Half an event is no event, so nothing of it reaches the client."""
@@ -139,6 +152,7 @@ class Relay(Ticket):
                 self.sent.first_token = self.sent.age
         if not self._request.stream:
             self._held += deltas
+            self._outbox.hold(sum(map(size_of, deltas)))
             return
         self.position += made
         for delta in deltas:
@@ -163,7 +177,7 @@ class Relay(Ticket):
         if not self._request.reasoning.include:  # only vLLM knows the field
             delta.reasoning = ""
         if _tokens(delta) or delta.finish or (not self._resumed_at and chunks.adds(delta.extra)):
-            self.events.put_nowait(delta)
+            self._outbox.put(delta, size_of(delta) if self._request.stream else 0)
 
     def _conclude(self) -> None:
         """Tokens given before a fault came back as prompt, and count as completion."""
@@ -179,7 +193,7 @@ class Relay(Ticket):
             usage.prompt_tokens = self._delivered.prompt_tokens
             usage.cached_tokens = min(usage.cached_tokens, usage.prompt_tokens)
             usage.extra = None  # its details are of the last attempt alone
-        self.events.put_nowait(usage)
+        self._outbox.put(usage)
 
     def _body_for(self, engine: Engine) -> Json:
         body, habits = self._named(engine), engine.habits

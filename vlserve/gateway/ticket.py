@@ -46,6 +46,7 @@ class Ticket(ABC):
         self.rank: tuple[float, ...] = ()  # the likeliest cause sorts first
         self.company = math.inf  # the most requests that it may run among, itself included
         self.mishaps: list[int] = []  # its positions when a working engine failed it
+        self.false_starts = 0  # attempts in a row that a working engine failed before it was sent
         self.verdict: ApiError | None = None
         self.on_progress: Callable[[], None] = lambda: None  # called when `position` has grown
         # Set during an attempt.
