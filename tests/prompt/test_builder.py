@@ -115,7 +115,7 @@ async def test_a_completion_that_is_too_large_is_told_of_its_own_fields():
         ]:
             prompt = text + builder._placeholders["image"] * len(images)
             media = {"image": [data_url(images[0])] * len(images)}
-            with pytest.raises(ApiError, match="images (take|have)") as caught:
+            with pytest.raises(ApiError, match=r"images (take|have)") as caught:
                 await builder.text_with_media(prompt, media, files={}, **options, **ROOM)
             assert caught.value.param == param
 
