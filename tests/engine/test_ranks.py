@@ -159,8 +159,19 @@ def test_running_out_of_memory_is_a_fault_since_ranks_cannot_undo_a_step():
         raise KeyError  # the follower waits for the rest of the step
 
 
+@functools.cache
+def make_every_operator():
+    """torch makes one's Python object on first use, and crashes later if two threads both did."""
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.startswith("aten::"):
+            name, _, overload = qualified.removeprefix("aten::").partition(".")
+            getattr(getattr(torch.ops.aten, name), overload or "default")
+
+
 @contextlib.contextmanager
 def on_cards(cards, **settings):
+    make_every_operator()
+
     def load_one(ranks):
         return gpu_runner(tiny_checkpoint(FAMILY), cards[ranks.rank], ranks, **settings)
 
