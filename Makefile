@@ -5,6 +5,9 @@ VENV ?= .venv
 # The version that the tests run against. The package itself takes 2.11 onward.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+# Naming torch each time holds it in place, and Triton at the version that this torch goes with.
+# Python compiles the few modules that are used when it first imports them.
+INSTALL := $(BIN)/pip install --quiet --no-compile '$(TORCH)'
 HAS_GPU := $(shell nvidia-smi --list-gpus > /dev/null 2>&1 && echo yes)
 INSTALLED_FROM := pyproject.toml setup.py $(wildcard vlserve/kernels/cpu/native/*)
 
@@ -14,7 +17,7 @@ serve: $(VENV)/.installed $(if $(HAS_GPU),$(VENV)/.cuda)
 	$(BIN)/vlserve serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -24,19 +27,18 @@ lint: $(VENV)/.installed-dev
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)'
+	$(INSTALL)
 	touch $@
 
-# Naming torch each time holds it in place, and Triton at the version that this torch goes with.
 $(VENV)/.installed: $(VENV)/.torch $(INSTALLED_FROM)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.cuda: $(VENV)/.installed
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[cuda]' || \
+	$(INSTALL) --editable '.[cuda]' || \
 		echo "FlashInfer does not install here, so Triton's attention will serve."
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.torch $(INSTALLED_FROM)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,ray]'
+	$(INSTALL) --editable '.[dev,ray]'
 	touch $@ $(VENV)/.installed

@@ -66,7 +66,9 @@ def test_a_whole_reply_counts_towards_the_limit_on_bytes(roomy):
     fits = roomy.http.post(CHAT, json=HEAVY | {"n": 16, "max_tokens": 200})
     assert len(fits.content) > 3 << 20
     assert [len(c["logprobs"]["content"]) for c in fits.json()["choices"]] == [200] * 16
-    too_large = roomy.http.post(CHAT, json=HEAVY | {"n": 64, "max_tokens": 3000})
+    # Slowly, or the tokens might pass their own bound before the server has read them.
+    endless = {"messages": user("[[slow:0.003]]"), "n": 16, "max_tokens": 3000}
+    too_large = roomy.http.post(CHAT, json=HEAVY | endless)
     assert error_of(too_large, 400)["code"] == "reply_too_large"
     wait_for(lambda: roomy.metric("vllm:num_requests_running") == 0)
     assert roomy.http.post(CHAT, json={"messages": say("Hi")}).status_code == 200

@@ -45,7 +45,8 @@ def after_preemption(runner, requests):
     for prompt, params in requests:
         older = structs.replace(prompt, token_ids=(1,) * 15, spans=(), pixels={})
         blocks = -(-(len(prompt.token_ids) + params.max_tokens) // 16) + 1
-        driver = _driver(runner, num_blocks=blocks, max_model_len=16 * blocks)
+        # With drafts, the younger one may end before the older needs its blocks.
+        driver = _driver(runner, num_blocks=blocks, max_model_len=16 * blocks, draft_rows=0)
         growing = structs.replace(params, max_tokens=16 * blocks - 15)
         samples.append(driver.run((older, growing), (prompt, params))[1])
         assert driver.load.preemptions
