@@ -4,6 +4,10 @@
 #include "team.h"
 
 constexpr int PANEL = 2 * LANES;
+// A stream is fetched into the second cache, which can wait for more lines, and then the first.
+constexpr int FAR_AHEAD = 8192 / sizeof(Words), NEAR_AHEAD = 1024 / sizeof(Words);
+// Words from one line of an encoded row to its next: the rows of a tile are interleaved.
+constexpr int LINES = TILE_ROWS * LINE;
 // What whole scales may cost a panel, relative to its weights. Past this it keeps finer ones.
 constexpr float MOST_SCALE_ERROR = 1.2e-3;
 

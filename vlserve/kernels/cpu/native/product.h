@@ -5,10 +5,6 @@
 
 constexpr int BLOCK_ROWS = 192;    // rows that meet a panel while it is in cache
 constexpr int PIECE_WORDS = 512;   // steps of a panel that stay in cache for those rows
-// A stream is fetched into the second cache, which can wait for more lines, and then the first.
-constexpr int FAR_AHEAD = 8192 / sizeof(Words), NEAR_AHEAD = 1024 / sizeof(Words);
-// Words from one line of an encoded row to its next: the rows of a tile are interleaved.
-constexpr int LINES = TILE_ROWS * LINE;
 
 // Rows go through in runs of this many, which bounds scratch memory and keeps it in cache.
 inline int run_length(int rows, int threads) {
@@ -74,8 +70,7 @@ __attribute__((noinline)) void multiply_tile(const Piece& piece, const int32_t* 
 
 template <int ROWS>
 void nibble_tile(const Piece& piece, const int32_t* x, const Groups*, Words* total, bool fresh) {
-    multiply_nibbles<ROWS, FAR_AHEAD, NEAR_AHEAD>(piece.weights, piece.words, piece.group_words, x,
-                                                  total, fresh);
+    multiply_nibbles<ROWS>(piece.weights, piece.words, piece.group_words, x, total, fresh);
 }
 
 template <class Math, class Storage>
