@@ -24,6 +24,27 @@ TOKENS = tuple(first * 10**power for power in range(6) for first in (1, 2, 5))
 M = TypeVar("M", Counter, Gauge, Histogram)
 
 
+class BufferedHistogram:
+    """For what every step observes. A step leaves the CPU's caches cold, so one value at a time
+    costs several times as much as each of a run."""
+
+    SIZE = 256
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram = histogram
+        self._values: list[float] = []
+
+    def observe(self, value: float) -> None:
+        self._values.append(value)
+        if len(self._values) == self.SIZE:
+            self.flush()
+
+    def flush(self) -> None:
+        for value in self._values:
+            self._histogram.observe(value)
+        self._values.clear()
+
+
 class Metrics:
     def __init__(self, model_name: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -31,14 +52,24 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.model_name = model_name
         self._families: dict[str, Any] = {}
-        gauge, counter, histogram = self._gauge, self._counter, self._histogram
+        self._load = Load()
+        # Plain numbers, which are quicker to add to than a counter.
+        self.prompt_tokens = self.generation_tokens = 0
+        self._rendered_tokens = 0
+        self._add_vllm_metrics()
+        self._add_own_metrics()
 
-        self._running = gauge("vllm:num_requests_running", "Sequences that hold cache blocks.")
-        self._waiting = gauge("vllm:num_requests_waiting", "Sequences that wait for room.")
-        self._short_of_room = gauge(
-            "vllm:num_requests_waiting_by_reason", "The same, by reason.", reason="capacity"
-        )
-        self._cache_usage = gauge("vllm:kv_cache_usage_perc", "KV cache in use, from 0 to 1.")
+    def _add_vllm_metrics(self) -> None:
+        gauge, counter, histogram = self._gauge, self._counter, self._histogram
+        running = gauge("vllm:num_requests_running", "Sequences that hold cache blocks.")
+        running.set_function(lambda: self._load.running)
+        for waiting in (
+            gauge("vllm:num_requests_waiting", "Sequences that wait for room."),
+            gauge("vllm:num_requests_waiting_by_reason", "The same, by reason.", reason="capacity"),
+        ):
+            waiting.set_function(lambda: self._load.waiting)
+        cache_usage = gauge("vllm:kv_cache_usage_perc", "KV cache in use, from 0 to 1.")
+        cache_usage.set_function(lambda: self._load.cache_usage)
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones too.")
         self._computed, self._cached = (
             counter("vllm:prompt_tokens_by_source", "Of finished requests.", source=source)
@@ -56,7 +87,9 @@ class Metrics:
             "drafts_accepted": counter("vllm:spec_decode_num_accepted_tokens", "Right guesses."),
         }
         self.first_token = histogram("vllm:time_to_first_token_seconds", "From arrival.")
-        self.between_tokens = histogram("vllm:inter_token_latency_seconds", "Between tokens.")
+        self.between_tokens = BufferedHistogram(
+            histogram("vllm:inter_token_latency_seconds", "Between tokens.")
+        )
         self._latency = histogram("vllm:e2e_request_latency_seconds", "From arrival to the end.")
         self._queue = histogram("vllm:request_queue_time_seconds", "Until the first step.")
         self._prefill = histogram("vllm:request_prefill_time_seconds", "First step to first token.")
@@ -65,8 +98,11 @@ class Metrics:
         self._per_token = histogram("vllm:request_time_per_output_token_seconds", "A mean of each.")
         self._prompts = histogram("vllm:request_prompt_tokens", "Of each prompt.", TOKENS)
         self._answers = histogram("vllm:request_generation_tokens", "Of each choice.", TOKENS)
-        self.step_tokens = histogram("vllm:iteration_tokens_total", "Of each step.", TOKENS)
-
+        self.step_tokens = BufferedHistogram(
+            histogram("vllm:iteration_tokens_total", "Of each step.", TOKENS)
+        )
+        for reason in get_args(FinishReason):
+            self._successes(reason)
         self._http_requests = Counter(
             "http_requests", "Replies.", ["handler", "method", "status"], registry=self.registry
         )
@@ -78,6 +114,8 @@ class Metrics:
             registry=self.registry,
         )
 
+    def _add_own_metrics(self) -> None:
+        gauge, counter, histogram = self._gauge, self._counter, self._histogram
         self.restarts = counter("vlserve:engine_restarts", "Engines started after a fault.")
         self.restart_seconds = histogram(
             "vlserve:engine_restart_seconds", "From fault to resumption."
@@ -92,15 +130,12 @@ class Metrics:
         )
         for kind in get_args(FaultKind):
             self.faults.labels(kind)
-        for reason in get_args(FinishReason):
-            self._successes(reason)
-        # Plain numbers, which are quicker to add to than a counter.
-        self.prompt_tokens = self.generation_tokens = 0
-        self._rendered_tokens = 0
 
     def render(self) -> bytes:
         self._generated.inc(self.generation_tokens - self._rendered_tokens)
         self._rendered_tokens = self.generation_tokens
+        self.between_tokens.flush()
+        self.step_tokens.flush()
         return generate_latest(self.registry)
 
     def omit(self, names: re.Pattern[str]) -> None:
@@ -137,10 +172,9 @@ class Metrics:
         self.prompt_tokens += tokens
 
     def loaded(self, before: Load, load: Load) -> None:
-        self._running.set(load.running)
-        self._waiting.set(load.waiting)
-        self._short_of_room.set(load.waiting)
-        self._cache_usage.set(load.cache_usage)
+        self._load = load
+        if load == before:
+            return
         for name, counter in self._totals.items():
             if grown := getattr(load, name) - getattr(before, name):
                 counter.inc(grown)

@@ -56,6 +56,7 @@ class Tokenizer:
         self._rows, self._stops = checkpoint.text.vocab_size, checkpoint.stop_token_ids
         self._add_aliases()
         self._allowed: dict[str, str] = {}
+        self._bytes: dict[int, bytes] = {}  # of the tokens that have been asked for
 
     def _add_aliases(self) -> None:
         # Tokens such as <tool_call> and <think> steer the model, but are not marked special.
@@ -140,6 +141,11 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""
+        if (data := self._bytes.get(token_id)) is None:
+            data = self._bytes[token_id] = self._spell(token_id)
+        return data
+
+    def _spell(self, token_id: int) -> bytes:
         if token_id in self._added:
             return str(self._added[token_id].content).encode()
         token: str = (0 <= token_id < self.size and self._backend.id_to_token(token_id)) or ""
