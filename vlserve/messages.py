@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from vlserve.config import Settings
 from vlserve.spec import Checkpoint
@@ -154,6 +154,10 @@ class Submit(Struct, frozen=True, tag=True):
     output: tuple[int, ...] = ()  # tokens already delivered, when a request is resumed
     background: bool = False  # fills spare capacity, and yields to live requests
     isolated: bool = False  # a suspect: it shares no step
+
+    def sharing(self, earlier: Prompt | None) -> "Submit":
+        """A request's choices come in a row, and one copy of their pixels serves them all."""
+        return structs.replace(self, prompt=earlier) if self.prompt == earlier else self
 
 
 class Abort(Struct, frozen=True, tag=True):

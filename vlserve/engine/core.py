@@ -3,8 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 
-from msgspec import structs
-
 from vlserve.engine.interface import Runner
 from vlserve.engine.scheduler.scheduler import Scheduler
 from vlserve.messages import (
@@ -42,9 +40,7 @@ class Engine:
         match message:
             case Submit():
                 self._send(Taking(message.seq))
-                # A request's choices come in a row, and one copy of their pixels serves them all.
-                if message.prompt == self._latest:
-                    message = structs.replace(message, prompt=self._latest)
+                message = message.sharing(self._latest)
                 self._latest = message.prompt
                 self.scheduler.add(message)
                 self._unseen[message.seq] = message

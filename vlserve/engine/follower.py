@@ -23,10 +23,9 @@ def follow(runner: "ModelRunner", messages: Iterable[ToFollower]) -> None:
     latest = None
     for message in messages:
         match message:
-            case Submit(seq, prompt, params):
-                # A request's choices come in a row, and one copy of their pixels serves them all.
-                latest = latest if prompt == latest else prompt
-                runner.add(seq, latest or prompt, params, ())
+            case Submit():
+                latest = message.sharing(latest).prompt
+                runner.add(message.seq, latest, message.params, ())
             case Abort(seq):
                 runner.remove(seq)
             case Step():
