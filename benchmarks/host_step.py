@@ -20,7 +20,7 @@ import click
 import torch
 
 from benchmarks.gpu.model import FIRST_TEXT_TOKEN, write_checkpoint
-from tests.support.gpu import PretendedCard
+from tests.support.gpu import FakeCudaDevice
 from vlserve.channel import Channel
 from vlserve.checkpoint import checkpoint_for
 from vlserve.config import GIB, Settings
@@ -47,7 +47,7 @@ SAMPLING = {
 }
 
 
-class IdleCard(PretendedCard):
+class IdleDevice(FakeCudaDevice):
     def download(self, tensor):
         return tensor.clone()
 
@@ -85,7 +85,7 @@ def idle_runner(streams: int) -> GpuRunner:
         kernels = IdleKernels(torch.device("cpu"), torch.float32, deterministic=False)
         model = build_model(checkpoint, RandomWeights(kernels))
         model.forward = _no_forward(model)
-        return GpuRunner(settings, checkpoint, model, IdleCard())
+        return GpuRunner(settings, checkpoint, model, IdleDevice())
 
 
 def _no_forward(model):

@@ -27,7 +27,7 @@ STREAMS, TEXT_TOKENS = 128, 400
 FILLING_PAGES = 100  # until the caches are full, each page also costs new memory
 
 
-class FastCard(Sleeper):
+class FastGpu(Sleeper):
     """Any page is encoded and read within one step."""
 
     def __init__(self, settings, checkpoint, tick):
@@ -86,7 +86,7 @@ def main(rate: int, tokens: int, pages: int) -> None:
     flags = ("--load-format", "dummy", "--max-num-seqs", 256)
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), tiny=False)
-        with Server(folder, *flags, runner="benchmarks.page_intake:FastCard", show_log=False) as up:
+        with Server(folder, *flags, runner="benchmarks.page_intake:FastGpu", show_log=False) as up:
             offer(up, some(FILLING_PAGES, 1), rate)
             measure(up, "tokens", [text.encode()] * STREAMS, 1000, TEXT_TOKENS)
             measure(up, "pages", some(pages, 1), rate, 1)

@@ -70,7 +70,7 @@ def _options() -> argparse.Namespace:
 
 
 def _time(report: Report, stages: list[str], each: list[Settings], works: list[work.Work]) -> None:
-    """Our own parts come first, in case the card is lent for too short a time."""
+    """Our own parts come first, so that a run which is cut short still has them."""
     ours, peers = {}, []
     for settings in each:
         engine, server = (f"{part}, {settings.attention_backend}" for part in ("engine", "server"))

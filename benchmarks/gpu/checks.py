@@ -1,4 +1,4 @@
-"""The checks of `vlserve doctor` and the tests that use a card, run without pytest."""
+"""The checks of `vlserve doctor` and the tests that use a GPU, run without pytest."""
 
 import importlib
 import traceback

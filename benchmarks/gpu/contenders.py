@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.parts import Row
-from benchmarks.gpu.work import Work, card_limits, least_seconds, seconds
+from benchmarks.gpu.work import Work, gpu_limits, least_seconds, seconds
 from vlserve.checkpoint import checkpoint_for
 from vlserve.config import Settings
 from vlserve.engine.core import Engine
@@ -87,7 +87,7 @@ def compare(
     settings: Settings, works: list[Work], ours: dict[str, list[Row]], peers: list[Row]
 ) -> Iterator[Row]:
     checkpoint = checkpoint_for(settings)
-    limits = card_limits(checkpoint)
+    limits = gpu_limits(checkpoint)
     yield limits._asdict()
     least = {item.name: least_seconds(item, checkpoint, limits) for item in works}
     for name, rows in ours.items():

@@ -1,6 +1,6 @@
 """Runs a benchmark's parts, each in a process of its own and for a limited time.
 
-So a part has the whole card, and neither a CUDA fault nor a hang spoils another.
+So a part has the whole GPU, and neither a CUDA fault nor a hang spoils another.
 """
 
 import contextlib
@@ -18,7 +18,6 @@ from vlserve.logs import setup_logging
 
 Row = dict[str, Any]  # a row whose "status" is "fail" fails its part
 Part = Callable[..., Iterator[Row]]
-# With the time to start and to stop its process, a part takes under 8 minutes.
 LONGEST_SECONDS = 470
 
 

@@ -1,4 +1,4 @@
-"""The work to time, and the least time in which a card could do it."""
+"""The work to time, and the least time in which a GPU could do it."""
 
 import statistics
 import time
@@ -14,7 +14,7 @@ from vlserve.spec import Checkpoint
 WINDOW_PATCHES = 64  # of the tower's attention, in most of its layers
 # After a first run that is this long, one more is timed in place of three.
 LONG_SECONDS = 15
-# NVIDIA's ratings by the end of the card's name, which leaves out a GH200 and a MIG slice: bytes/s,
+# NVIDIA's ratings by the end of the GPU's name, which leaves out a GH200 and a MIG slice: bytes/s,
 # and dense bf16 FLOP/s, which is half of the figure "with sparsity".
 RATINGS = {
     "H100 80GB HBM3": (3.35e12, 989e12),
@@ -89,8 +89,8 @@ def least_seconds(work: Work, checkpoint: Checkpoint, limits: Limits) -> float:
     return float(work.requests * flops / limits.flops + read / limits.bandwidth)
 
 
-def card_limits(checkpoint: Checkpoint) -> Limits:
-    """A card that is not listed is measured, which flatters every share."""
+def gpu_limits(checkpoint: Checkpoint) -> Limits:
+    """A GPU that is not listed is measured, which flatters every share."""
     device, dtype = choose_device("auto"), getattr(torch, checkpoint.dtype)
     on_gpu = device.type == "cuda"
     for name, rating in RATINGS.items():

@@ -1,4 +1,4 @@
-"""The GPU runner against the plain one: on the card if there is one, else on a pretended card."""
+"""The GPU runner against the plain one: on a GPU if there is one, else on a fake device."""
 
 import functools
 from unittest import SkipTest, mock
@@ -43,10 +43,10 @@ def test_every_way_of_scheduling_gives_the_plain_runners_samples():
         assert_same(scenario(gpu, requests), expected)
 
 
-def test_the_other_towers_are_rehearsed_and_served():
+def test_the_other_towers_are_profiled_and_served():
     for family in ("idefics3", "qwen2_5_vl", "qwen3_vl", "llama"):
         checkpoint = tiny_checkpoint(family)
-        gpu = gpu_runner(checkpoint, enforce_eager=not ON_GPU)  # pretended graphs are slow to make
+        gpu = gpu_runner(checkpoint, enforce_eager=not ON_GPU)  # fake graphs are slow to make
         reference = load(checkpoint, attention_backend="torch")
         requests = mixed_requests(family, max_tokens=3)
         assert_same(Driver(gpu).run(*requests), Driver(reference).run(*requests))
@@ -106,7 +106,7 @@ def test_grammars_and_penalties_see_the_token_that_was_in_flight():
 
 def test_the_host_waits_once_a_step_and_only_after_queueing_the_next():
     gpu, _ = runners()
-    events, fence, forward = [], gpu.card.fence, gpu.graphs.replay
+    events, fence, forward = [], gpu.cuda.fence, gpu.graphs.replay
 
     def noted_fence():
         wait = fence()
@@ -119,7 +119,7 @@ def test_the_host_waits_once_a_step_and_only_after_queueing_the_next():
     for params in ({}, {"presence_penalty": 1.0}, {"min_tokens": 5, "stop_token_ids": (1,)}):
         events.clear()
         with (
-            mock.patch.object(gpu.card, "fence", noted_fence),
+            mock.patch.object(gpu.cuda, "fence", noted_fence),
             mock.patch.object(gpu.graphs, "replay", noted_replay),
         ):
             Driver(gpu).run(text(0, 5, max_tokens=5, **params))

@@ -11,7 +11,7 @@ from msgspec import structs
 from tests.support import scenarios
 from tests.support.checkpoints import FAMILIES, HIDDEN
 from tests.support.engines import Driver, PromptMaker, edited, load, mixed_requests, tiny_checkpoint
-from tests.support.gpu import PretendedCard, gpu_runner
+from tests.support.gpu import FakeCudaDevice, gpu_runner
 from tests.support.quantized import quantized
 from tests.support.ranks import split, together
 from vlserve.config import GIB, Settings
@@ -150,13 +150,16 @@ def test_ranks_on_a_cpu_share_the_free_memory():
 
 
 def test_running_out_of_memory_is_a_fault_since_ranks_cannot_undo_a_step():
-    with contextlib.suppress(KeyError), split(tiny_checkpoint(FAMILY), 2) as (runner, ranks):
+    class Done(Exception):
+        pass
+
+    with pytest.raises(Done), split(tiny_checkpoint(FAMILY), 2) as (runner, ranks):
         with (
             mock.patch.object(ranks[0], "forward", side_effect=MemoryError("planted")),
             pytest.raises(RuntimeError, match="rank 0 ran out of memory: planted"),
         ):
             Driver(runner).run(text(0, 5))
-        raise KeyError  # the follower waits for the rest of the step
+        raise Done  # the follower waits for the rest of the step
 
 
 @functools.cache
@@ -169,52 +172,52 @@ def make_every_operator():
 
 
 @contextlib.contextmanager
-def on_cards(cards, **settings):
+def on_gpus(gpus, **settings):
     make_every_operator()
 
     def load_one(ranks):
-        return gpu_runner(tiny_checkpoint(FAMILY), cards[ranks.rank], ranks, **settings)
+        return gpu_runner(tiny_checkpoint(FAMILY), gpus[ranks.rank], ranks, **settings)
 
     # `gpu_runner` sets this too, and its threads would restore each other's values.
     with (
         mock.patch.object(memory, "ENCODER_CACHE_TOKENS", 256),
-        together(len(cards), load_one, ordered=False) as loaded,
+        together(len(gpus), load_one, ordered=False) as loaded,
     ):
         yield loaded
 
 
-def test_gpu_ranks_replay_graphs_in_step_and_take_the_fuller_cards_cache():
-    cards = [PretendedCard(), PretendedCard(total=24 * GIB, others=21 * GIB + (767 << 20))]
+def test_gpu_ranks_replay_graphs_in_step_and_take_the_fuller_gpus_cache():
+    gpus = [FakeCudaDevice(), FakeCudaDevice(total=24 * GIB, others=21 * GIB + (767 << 20))]
     settings = {"kv_cache_memory_bytes": None, "max_model_len": 4096, "max_num_seqs": 4}
     requests = [text(i, 3 + 7 * i, max_tokens=4 + 2 * i, temperature=0.8) for i in range(3)]
     requests.append(mixed_requests(FAMILY, max_tokens=3)[2])
-    with on_cards(cards, **settings) as (runner, ranks):
+    with on_gpus(gpus, **settings) as (runner, ranks):
         assert runner.capacity.lookahead and runner.capacity.details["decode"] == "graphs"
-        before = cards[0].replays
+        before = gpus[0].replays
         assert_same(Driver(runner).run(*requests), Driver(whole(FAMILY)).run(*requests))
-    assert cards[0].replays == cards[1].replays > before
+    assert gpus[0].replays == gpus[1].replays > before
     assert ranks[0].capacity == ranks[1].capacity
     assert runner.capacity.num_blocks * 16 * ranks[0].model.keeps.token_bytes == 1 << 20
 
 
-def test_if_one_card_cannot_capture_all_run_without_graphs():
-    cards = [PretendedCard(), PretendedCard()]
-    cards[1].capture = mock.Mock(side_effect=RuntimeError("no capture"))
-    with on_cards(cards, max_num_seqs=2) as (runner, _):
+def test_if_one_gpu_cannot_capture_all_run_without_graphs():
+    gpus = [FakeCudaDevice(), FakeCudaDevice()]
+    gpus[1].capture = mock.Mock(side_effect=RuntimeError("no capture"))
+    with on_gpus(gpus, max_num_seqs=2) as (runner, _):
         assert runner.capacity.details["decode"] == "eager"
         assert_same(Driver(runner).run(text(0, 5)), Driver(whole(FAMILY)).run(text(0, 5)))
 
 
 def test_a_capture_that_fails_only_across_ranks_is_refused_with_the_way_out():
-    cards = [PretendedCard(), PretendedCard()]
-    capture = cards[1].capture
+    gpus = [FakeCudaDevice(), FakeCudaDevice()]
+    capture = gpus[1].capture
 
     def once(runs):
-        cards[1].capture = mock.Mock(side_effect=RuntimeError("NCCL"))
+        gpus[1].capture = mock.Mock(side_effect=RuntimeError("NCCL"))
         return capture(runs)
 
-    cards[1].capture = once
-    with pytest.raises(UsageError, match="--enforce-eager"), on_cards(cards, max_num_seqs=2):
+    gpus[1].capture = once
+    with pytest.raises(UsageError, match="--enforce-eager"), on_gpus(gpus, max_num_seqs=2):
         pass
 
 

@@ -68,7 +68,7 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(
         choose(**settings)
 
 
-def test_a_card_that_runs_nothing_is_refused_in_one_line(monkeypatch):
+def test_a_gpu_that_runs_nothing_is_refused_in_one_line(monkeypatch):
     def full(_):
         raise torch.AcceleratorError("CUDA error: out of memory\nFor debugging consider")
 

@@ -1,4 +1,4 @@
-"""The GPU path on whatever is here: a card, or else Triton's interpreter and a pretended card.
+"""The GPU path on whatever is here: a GPU, or else Triton's interpreter and a fake device.
 
 `python -m benchmarks.gpu` runs the tests that use this where there is no pytest, so they are plain
 functions without fixtures.
@@ -19,7 +19,7 @@ from vlserve.engine.runner.cuda_device import Memory
 from vlserve.engine.runner.gpu_runner import GpuRunner
 from vlserve.kernels import select
 from vlserve.kernels.gpu.base import GpuKernels
-from vlserve.kernels.reference import FP8
+from vlserve.kernels.quantized import FP8
 from vlserve.layers.files import TensorFiles
 from vlserve.layers.ranks import SINGLE
 from vlserve.layers.weights import Weights
@@ -46,23 +46,23 @@ def back_end(name, shapes, dtype, deterministic=False, **settings):
         return None
 
 
-def gpu_runner(checkpoint, card=None, ranks=SINGLE, **settings):
-    """On the real card if there is one, unless a pretended one is given."""
+def gpu_runner(checkpoint, cuda=None, ranks=SINGLE, **settings):
+    """On the real GPU if there is one, unless a fake one is given."""
     defaults = {"dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 256}
     defaults |= {"kv_cache_memory_bytes": 1 << 21, "max_model_len": 512}
     defaults |= {"speculative_decoding": False}  # it takes graphs of many more sizes
     settings = Settings(**defaults | settings)
     with mock.patch.object(memory, "ENCODER_CACHE_TOKENS", 256), torch.inference_mode():
-        if ON_GPU and card is None:
+        if ON_GPU and cuda is None:
             return runner.load(settings, checkpoint, lambda: None)
         kernels = OpaqueAttention(torch.device("cpu"), torch.float32)
         kernels.cache_dtype = kernels.dtype if settings.kv_cache_dtype == "auto" else FP8
         weights = Weights(TensorFiles(Path(checkpoint.folder)), kernels, ranks=ranks)
         model = build_model(checkpoint, weights)
-        return GpuRunner(settings, checkpoint, model, card or PretendedCard())
+        return GpuRunner(settings, checkpoint, model, cuda or FakeCudaDevice())
 
 
-class PretendedCard:
+class FakeCudaDevice:
     """CUDA's rules, on the CPU. It tests the runner's logic, and says nothing of any kernel.
 
     A download holds rubbish until its fence is passed. A replay repeats the recorded operations on

@@ -17,7 +17,7 @@ from vlserve.layers.ranks import Ranks
 
 
 class ThreadGroup:
-    """A pretended card records each operation as one launch, as a real one records NCCL's."""
+    """A fake CUDA device records each operation as one launch, as a real one records NCCL's."""
 
     def __init__(self, rank, values, barrier):
         self.rank, self.values, self.barrier = rank, values, barrier

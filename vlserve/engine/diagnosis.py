@@ -19,8 +19,8 @@ from vlserve.engine.runner.memory import size
 from vlserve.errors import UsageError
 from vlserve.kernels import cpu, select
 from vlserve.kernels.gpu import machine
-from vlserve.kernels.quantized import FP8_BY_ROW
-from vlserve.kernels.reference import FP8, Kernels
+from vlserve.kernels.quantized import FP8, FP8_BY_ROW
+from vlserve.kernels.reference import Kernels
 from vlserve.kernels.samples import Inputs, Shapes
 from vlserve.kernels.selfcheck import Check, checks, summarize
 from vlserve.layers.layer import Room
@@ -48,11 +48,12 @@ PACKAGES = ("torch", "triton", "flashinfer-python", "transformers")
 CPU_FORMATS = (("auto", None), ("float32", None), ("bfloat16", None), ("auto", "int8"))
 # Runs one check and says what it found: None if there was nothing to do.
 Trial = Callable[[], str | None]
+Status = Literal["pass", "fail", "skip"]
 
 
 class Row(NamedTuple):
     name: str  # back end/kernel
-    status: Literal["pass", "fail", "skip"]
+    status: Status
     detail: str
 
 
@@ -75,9 +76,9 @@ def environment(device: torch.device) -> dict[str, str]:
     found["cpu"] = f"{processor}, {usable_cores()} cores, {size(available_memory())} free"
     found["gpu"] = "none in use"
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        memory, cuda = size(card.total_memory), torch.version.cuda
-        found["gpu"] = f"{card.name}, sm_{card.major}{card.minor}, {memory}, CUDA {cuda}"
+        gpu = torch.cuda.get_device_properties(device)
+        memory, cuda = size(gpu.total_memory), torch.version.cuda
+        found["gpu"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {memory}, CUDA {cuda}"
     return found
 
 
@@ -87,17 +88,13 @@ def chosen(device: torch.device, shapes: Shapes, stored: str) -> dict[str, str]:
 
 
 def machine_checks(device: torch.device, asked: str) -> Iterator[Row]:
-    """What only a card needs is no failure where there is none to use."""
-    unusable = machine.unusable_card() if device.type == "cpu" and asked == "auto" else None
+    """What only a GPU needs is skipped, not failed, on a machine that has none."""
+    unusable = machine.why_unusable() if device.type == "cpu" and asked == "auto" else None
     if unusable:
         yield Row("gpu/usable", "fail", unusable)
+    lacking: Status = "fail" if unusable or device.type == "cuda" else "skip"
     for name, problem in machine.triton_needs().items():
-        if problem is None:
-            yield Row(f"triton/{name}", "pass", "")
-        else:
-            yield Row(
-                f"triton/{name}", "fail" if unusable or device.type == "cuda" else "skip", problem
-            )
+        yield Row(f"triton/{name}", lacking if problem else "pass", problem or "")
 
 
 def cpu_checks(shapes: Shapes) -> Iterator[Row]:
@@ -113,7 +110,7 @@ def gpu_checks(device: torch.device, shapes: Shapes) -> Iterator[Row]:
     """On a CPU, the caller must have asked Triton for its interpreter."""
     if device.type == "cuda":
         dtypes, suffix = ["bfloat16", "float16"], ""
-        # All that an old card has, and what any kernel falls back on.
+        # The only back end of an old GPU, and every kernel's fallback.
         plain = Kernels(device, select.choose_dtype("auto", "bfloat16", device))
         variant = Variant(plain.describe()["dtype"], plain, False)
         yield from _rows("torch", [variant], shapes, _compare)
@@ -148,14 +145,14 @@ def compile_checks(architecture: str, shapes: Shapes) -> Iterator[Row]:
         return f"{max(kernels.shared_bytes) / 1024:.0f} of {SHARED_MEMORY[capability]} KiB shared"
 
     variants = []
-    for fixed, cache in ((False, torch.bfloat16), (True, torch.bfloat16), (False, FP8)):
-        kernels = CompilingKernels(capability, torch.bfloat16, fixed)
+    for deterministic, cache in ((False, torch.bfloat16), (True, torch.bfloat16), (False, FP8)):
+        kernels = CompilingKernels(capability, torch.bfloat16, deterministic)
         kernels.cache_dtype = cache
-        variants.append(Variant(_label(kernels, fixed), kernels, False))
+        variants.append(Variant(_label(kernels, deterministic), kernels, False))
     return _rows(f"triton-{architecture}", variants, shapes, build)
 
 
-def check_graphs(kernels: Kernels, shapes: Shapes, card: CudaDevice) -> float:
+def check_graphs(kernels: Kernels, shapes: Shapes, cuda: CudaDevice) -> float:
     """Start-up's check of graph replay, on a small random decoder with these heads."""
     spec = TextSpec(
         vocab_size=256,
@@ -173,7 +170,7 @@ def check_graphs(kernels: Kernels, shapes: Shapes, card: CudaDevice) -> float:
     with torch.inference_mode():
         model = Transformer(spec, RandomWeights(kernels))
         model.allocate(Room(9, shapes.block_size))
-        return DecodeGraphs(model, card, 8, spec.max_positions).verify()
+        return DecodeGraphs(model, cuda, 8, spec.max_positions).verify()
 
 
 def _gpu_rows(
@@ -182,12 +179,13 @@ def _gpu_rows(
     variants = []
     try:
         for own in formats:
-            settings, fixed = structs.replace(own, attention_backend=name), own.deterministic
+            settings = structs.replace(own, attention_backend=name)
             kernels = select.create(name, device, settings, shapes, own.dtype)
-            variants.append(Variant(_label(kernels, fixed) + suffix, kernels, fixed))
+            label = _label(kernels, own.deterministic) + suffix
+            variants.append(Variant(label, kernels, own.deterministic))
     except select.Unavailable as error:
         # One that is installed and does not start is broken, not absent.
-        status: Literal["fail", "skip"] = "fail" if isinstance(error, select.Broken) else "skip"
+        status: Status = "fail" if isinstance(error, select.Broken) else "skip"
         for kernel in ("paged_prefill", "paged_decode") if name == "flashinfer" else ("all",):
             yield Row(f"{name}/{kernel}", status, str(error))
         return

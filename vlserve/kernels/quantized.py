@@ -11,11 +11,12 @@ from torch import Tensor
 from vlserve.spec import Scheme
 
 FP8 = torch.float8_e4m3fn
+LARGEST_FP8 = torch.finfo(FP8).max
 # A scale for a whole row is repeated for groups of this many, so that rows can be cut and padded.
 ROW_GROUP = 128
-# No product reads groups that are not a multiple of this long.
+# The kernels multiply only by groups whose length is a multiple of this.
 LEAST_GROUP = 32
-# What no product reads is rounded to this, which adds a fifth of FP8's own error.
+# Weights that no kernel can multiply by are rounded to this, which adds a fifth of FP8's own error.
 BYTES = Scheme(kind="int", bits=8, inputs=64)
 FP8_BY_ROW = Scheme(kind="float", bits=8)  # what `--quantization fp8` makes
 # What a weight of each `Scheme.format` takes where codes are kept, with its share of the scales.
@@ -112,7 +113,7 @@ class Quantized:
 def quantize(weight: Tensor, scheme: Scheme) -> Quantized:
     """To the nearest code, with a symmetric scale for each group of each row."""
     inputs = weight.shape[1]
-    peak = torch.finfo(FP8).max if scheme.kind == "float" else (1 << scheme.bits - 1) - 1
+    peak = LARGEST_FP8 if scheme.kind == "float" else (1 << scheme.bits - 1) - 1
     by_row = Scheme(kind=scheme.kind, bits=scheme.bits, inputs=scheme.inputs)
     parts = []
     for slab in torch.split(weight, max(1, SLAB_WEIGHTS // inputs)):

@@ -25,7 +25,7 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
-from vlserve.kernels.quantized import Quantized
+from vlserve.kernels.quantized import FP8, LARGEST_FP8, Quantized
 from vlserve.spec import Activation, RecurrentSpec
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -35,8 +35,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "sigmoid": torch.sigmoid,
 }
-FP8 = torch.float8_e4m3fn
-LARGEST_FP8 = torch.finfo(FP8).max
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:

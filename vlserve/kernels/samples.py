@@ -20,7 +20,7 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
-from vlserve.kernels.quantized import FP8, quantize
+from vlserve.kernels.quantized import FP8, LARGEST_FP8, quantize
 from vlserve.kernels.reference import Kernels
 from vlserve.spec import Activation, Checkpoint, ExpertSpec, RecurrentSpec, Scheme
 
@@ -98,7 +98,7 @@ class Inputs:
     def fp8_values(self, tokens: int, width: int) -> Tensor:
         """Rows that lose nothing when they are scaled to the range of FP8 and rounded to it."""
         x = self.values(tokens, width).cpu().to(FP8).float()
-        x[:, 0] = torch.finfo(FP8).max / 64
+        x[:, 0] = LARGEST_FP8 / 64
         return self.kernels.place(x)
 
     def rotation(self, tokens: int, head_dim: int) -> Rotation:

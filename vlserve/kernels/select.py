@@ -13,8 +13,8 @@ from vlserve.errors import UsageError
 from vlserve.kernels import cpu
 from vlserve.kernels.gpu import machine
 from vlserve.kernels.gpu.base import GpuKernels, substitute
-from vlserve.kernels.quantized import FP8_BY_ROW
-from vlserve.kernels.reference import FP8, Kernels
+from vlserve.kernels.quantized import FP8, FP8_BY_ROW
+from vlserve.kernels.reference import Kernels
 from vlserve.kernels.samples import Shapes
 from vlserve.kernels.selfcheck import checks, summarize
 from vlserve.spec import Checkpoint
@@ -98,8 +98,8 @@ def verify(kernels: Kernels, shapes: Shapes, deterministic: bool, repair: bool) 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-        if name == "cpu" and (cause := machine.unusable_card()):
-            log.warning("USING THE CPU, as this machine's NVIDIA card cannot be used: %s", cause)
+        if name == "cpu" and (cause := machine.why_unusable()):
+            log.warning("USING THE CPU, as this machine's NVIDIA GPU cannot be used: %s", cause)
     if name == "cpu":
         return torch.device("cpu")
     kind, colon, index = name.partition(":")
@@ -107,7 +107,7 @@ def choose_device(name: str) -> torch.device:
         raise UsageError(f"--device {name} is not one of auto, cpu, cuda and cuda:N")
     if not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else "this torch was built without CUDA"
-        cause = machine.unusable_card() or f"{cause}; use --device cpu"
+        cause = machine.why_unusable() or f"{cause}; use --device cpu"
         raise UsageError(f"--device {name} cannot be used: {cause}")
     number, count = int(index or 0), torch.cuda.device_count()
     if number >= count:

@@ -24,8 +24,8 @@ from vlserve.kernels.interface import (
     Rotation,
     Router,
 )
-from vlserve.kernels.quantized import BYTES
-from vlserve.kernels.reference import FP8, Kernels
+from vlserve.kernels.quantized import BYTES, FP8
+from vlserve.kernels.reference import Kernels
 from vlserve.kernels.samples import Advance, Inputs, Shapes, Span, overrides
 from vlserve.spec import Activation, Scheme
 
@@ -53,9 +53,8 @@ class Check:
         if kernels.cache_dtype == FP8 and "paged_attention" in self.suspects:
             reference.cache_dtype, limit = FP8, FP8_CACHE_TOLERANCE
         if "quantized" in self.suspects and kernels.name == "cpu":
-            limit = max(
-                limit, TOLERANCES["int16"]
-            )  # the products of codes, whatever the others are
+            # It multiplies quantised weights in 16-bit integers, whatever its dtype is.
+            limit = max(limit, TOLERANCES["int16"])
         with torch.inference_mode():
             actual = self.run(Inputs(kernels, shapes, kernels.dtype))
             expected = self.run(Inputs(reference, shapes, kernels.dtype))

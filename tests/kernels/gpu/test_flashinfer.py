@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from vlserve.kernels.interface import Batch, LayerCache
-from vlserve.kernels.reference import FP8, Kernels
+from vlserve.kernels.quantized import FP8
+from vlserve.kernels.reference import Kernels
 from vlserve.kernels.samples import Shapes
 from vlserve.kernels.selfcheck import Check, attend
 

@@ -1,4 +1,4 @@
-"""`--kv-cache-dtype fp8`, against torch's own 8-bit floats: on the card, or else interpreted."""
+"""`--kv-cache-dtype fp8`, against torch's own 8-bit floats: on the GPU, or else interpreted."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch
 from tests.support.engines import Driver, load, mixed_requests, tiny_checkpoint
 from tests.support.gpu import NARROW_DTYPES, back_end
 from vlserve.kernels.interface import Rotation
-from vlserve.kernels.reference import FP8
+from vlserve.kernels.quantized import FP8
 from vlserve.kernels.samples import Inputs, Shapes
 from vlserve.kernels.selfcheck import checks
 

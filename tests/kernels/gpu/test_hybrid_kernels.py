@@ -1,4 +1,4 @@
-"""The recurrence and the experts against the reference: on the card, or else interpreted."""
+"""The recurrence and the experts against the reference: on the GPU, or else interpreted."""
 
 import torch
 

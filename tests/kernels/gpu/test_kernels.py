@@ -1,4 +1,4 @@
-"""The GPU back ends against the reference: on the card if there is one, else interpreted."""
+"""The GPU back ends against the reference: on the GPU if there is one, else interpreted."""
 
 from dataclasses import replace
 from functools import partial

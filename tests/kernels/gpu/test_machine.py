@@ -1,4 +1,4 @@
-"""A card that cannot be used is explained. The driver is a library built here, with its ABI."""
+"""A GPU that cannot be used is explained. The driver is a library built here, with its ABI."""
 
 import ctypes
 import subprocess
@@ -29,7 +29,7 @@ def library(tmp_path_factory):
 
 @pytest.fixture
 def pretend(library, monkeypatch, tmp_path):
-    def set_up(status=0, version=13000, built_for="13.0", card=True):
+    def set_up(status=0, version=13000, built_for="13.0", gpu=True):
         def load(name):
             if status is None:
                 raise OSError(name)
@@ -38,7 +38,7 @@ def pretend(library, monkeypatch, tmp_path):
             return library
 
         (device := tmp_path / "0000:01:00.0").mkdir()
-        (device / "vendor").write_text("0x10de\n" if card else "0x8086\n")
+        (device / "vendor").write_text("0x10de\n" if gpu else "0x8086\n")
         (device / "class").write_text("0x030200\n")
         monkeypatch.setattr(machine, "PCI_DEVICES", tmp_path)
         monkeypatch.setattr(ctypes, "CDLL", load)
@@ -69,8 +69,8 @@ def test_the_cpu_is_never_chosen_in_silence(pretend, caplog, setup, cause):
     assert row.detail in caplog.text and row.detail in str(refusal.value)
 
 
-@pytest.mark.parametrize("setup", [{"status": None, "card": False}, {"status": machine.NO_DEVICE}])
-def test_nothing_is_said_where_there_is_no_card(pretend, caplog, setup):
+@pytest.mark.parametrize("setup", [{"status": None, "gpu": False}, {"status": machine.NO_DEVICE}])
+def test_nothing_is_said_where_there_is_no_gpu(pretend, caplog, setup):
     pretend(**setup)
     assert select.choose_device("auto").type == "cpu" and not caplog.text
 

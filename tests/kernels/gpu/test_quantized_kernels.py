@@ -1,4 +1,4 @@
-"""Products with quantised weights against the reference: on the card, or else interpreted."""
+"""Products with quantised weights against the reference: on the GPU, or else interpreted."""
 
 import itertools
 from dataclasses import replace
@@ -62,7 +62,7 @@ def in_bfloat16():
     return TritonKernels(DEVICE, torch.bfloat16, deterministic=False)
 
 
-def test_fp8_with_a_scale_for_each_row_goes_to_torch_on_a_card_that_has_it():
+def test_fp8_with_a_scale_for_each_row_goes_to_torch_on_a_gpu_that_has_it():
     kernels = in_bfloat16()
     if not ON_GPU:
         kernels.capability = 90
@@ -71,7 +71,7 @@ def test_fp8_with_a_scale_for_each_row_goes_to_torch_on_a_card_that_has_it():
     assert product.called == (kernels.capability >= 89)
 
 
-def int4_product_as_on_a_card(x, words, group, affine):
+def int4_product_as_on_a_gpu(x, words, group, affine):
     """A lane of a warp holds, for one output, the fragments of tensor-core tiles of 16 inputs."""
     codes = torch.empty(8 * len(words), x.shape[1])
     for tile, lane, word in itertools.product(*map(range, words.shape[1:])):
@@ -85,7 +85,7 @@ def int4_product_as_on_a_card(x, words, group, affine):
 def test_four_bits_go_to_torch_for_a_few_rows():
     kernels = in_bfloat16()
     kernels.has_product = lambda name: True
-    real = torch._weight_int4pack_mm if ON_GPU else int4_product_as_on_a_card
+    real = torch._weight_int4pack_mm if ON_GPU else int4_product_as_on_a_gpu
     with mock.patch("torch._weight_int4pack_mm", wraps=real) as product:
         matches(kernels, SMALL, multiply_codes, scheme=INT4, counts=(3,))
     words = product.call_args.args[1]

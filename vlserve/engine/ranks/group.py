@@ -25,9 +25,9 @@ LOOPBACK = {
     "NCCL_IB_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",  # a diagnostic service on a fixed port
 }
-# The supervisor's watchdog is the only judge of a hang.
-PATIENCE = timedelta(days=1)
-ECHO_SECONDS = 5.0
+# Never reached: the supervisor's watchdog decides what is a hang.
+TIMEOUT = timedelta(days=1)
+REPORT_SECONDS = 5.0
 
 
 def connect(settings: Settings, rank: int, rendezvous: int) -> Ranks:
@@ -37,11 +37,11 @@ def connect(settings: Settings, rank: int, rendezvous: int) -> Ranks:
     device, size = choose_device(settings.device), settings.tensor_parallel_size
     on_gpu = device.type == "cuda"
     store = dist.FileStore(f"/proc/self/fd/{rendezvous}", size)  # type: ignore[attr-defined]
-    store.set_timeout(PATIENCE)
+    store.set_timeout(TIMEOUT)
     with _connected():
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
             world_size=size,
             rank=rank,
             store=store,
@@ -59,11 +59,11 @@ def connect(settings: Settings, rank: int, rendezvous: int) -> Ranks:
 
 @contextlib.contextmanager
 def first_cause() -> Iterator[None]:
-    """A lost connection mostly echoes another rank's end, so that is given time to be reported."""
+    """A lost connection usually means that another rank has failed: let that be reported first."""
     try:
         yield
     except ConnectionError:
-        time.sleep(ECHO_SECONDS)
+        time.sleep(REPORT_SECONDS)
         raise
 
 

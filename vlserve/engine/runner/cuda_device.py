@@ -1,7 +1,7 @@
 """Every call that the GPU runner makes to CUDA itself. All work is queued on one stream."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -45,7 +45,7 @@ class CudaDevice:
         event.record()
         return event.synchronize
 
-    def capture(self, runs: list[Callable[[], None]]) -> list[Callable[[], None]]:
+    def capture(self, runs: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
         """A replay for each function.
 
         The graphs share one memory pool, so the largest should come first, and none may leave a

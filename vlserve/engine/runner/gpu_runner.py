@@ -34,12 +34,13 @@ from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)
 
-# Cards this large are also fast enough for long steps.
-LARGE_CARD = 70 * GIB
+# GPUs this large are also fast enough for long steps.
+LARGE_GPU = 70 * GIB
 # For the allocator's rounding, and for library code that is loaded on first use.
 HEADROOM = 256 * MIB
-# On paper, products stay bound by memory up to about a hundred rows. A row then costs its draw, and
-# its attention, which reads a hundredth as much as a 7B model's weights at 2,500 tokens.
+# The most rows in a step with drafts, and what one more row costs as a share of the step. Both are
+# estimates: up to about a hundred rows, a step's time is that of reading the weights. A row adds
+# only its draw and its attention, which reads 1% as much for a 7B model at 2,500 tokens.
 DRAFT_ROWS, ROW_COST = 64, 0.02
 
 
@@ -57,10 +58,10 @@ class GpuRunner(ModelRunner):
         settings: Settings,
         checkpoint: Checkpoint,
         model: Model,
-        card: CudaDevice | None = None,
+        cuda: CudaDevice | None = None,
     ) -> None:
         kernels = model.kernels
-        self.card = card or CudaDevice(kernels.device)
+        self.cuda = cuda or CudaDevice(kernels.device)
         self.graphs: DecodeGraphs | None = None
         self._in_flight: deque[InFlight] = deque()
         self._capturable = isinstance(kernels, GpuKernels) and kernels.capturable
@@ -101,9 +102,9 @@ class GpuRunner(ModelRunner):
 
     def settle(self, launched: Launched) -> None:
         """Queue the copies now: the next step overwrites a graph's outputs."""
-        results = launched.moved(self.card.download)
+        results = launched.moved(self.cuda.download)
         tokens = None if launched.drawn is None else launched.drawn.tokens
-        self._in_flight.append(InFlight(results, tokens, self.card.fence()))
+        self._in_flight.append(InFlight(results, tokens, self.cuda.fence()))
 
     def collect(self) -> list[Sample]:
         if not self.results:
@@ -116,12 +117,12 @@ class GpuRunner(ModelRunner):
         super().settle(oldest.results)
 
     def limits(self) -> Limits:
-        self.card.release()
-        loaded = self.card.memory()
-        tokens = 8192 if loaded.total >= LARGE_CARD else 2048
+        self.cuda.release()
+        loaded = self.cuda.memory()
+        tokens = 8192 if loaded.total >= LARGE_GPU else 2048
         tower, cached, budget = self.model.tower, memory.ENCODER_CACHE_TOKENS, 1
         if tower is not None:
-            # The watchdog hears nothing while the host waits, and on a slow card one layer of the
+            # The watchdog hears nothing while the host waits, and on a slow GPU one layer of the
             # largest image takes seconds.
             budget = tokens // 2 * len(tower.layers)
             # The largest image may take half of what the weights leave.
@@ -136,18 +137,17 @@ class GpuRunner(ModelRunner):
         return memory.with_drafts(limits, self.settings, self.model, DRAFT_ROWS, ROW_COST)
 
     def cache_budget(self, limits: Limits) -> CacheBudget:
-        settings, card = self.settings, self.card
-        card.release()
-        loaded = card.memory()
+        self.cuda.release()
+        loaded = self.cuda.memory()
         try:
             with out_of_memory():
                 working = self._profile(limits, loaded)
         except MemoryError:
             raise self._too_large(limits, loaded, "more than is left") from None
         self.graphs = None
-        card.release()
+        self.cuda.release()
         spare = self._allowance(loaded) - loaded.held - working - HEADROOM
-        if spare < settings.block_size * self.model.keeps.token_bytes:
+        if spare < self.settings.block_size * self.model.keeps.token_bytes:
             raise self._too_large(limits, loaded, size(working + HEADROOM))
         log.info(
             "GPU memory: %s for the weights, %s for the largest step, up to %s for the KV cache",
@@ -162,13 +162,13 @@ class GpuRunner(ModelRunner):
         return min(int(self.settings.gpu_memory_utilization * loaded.total), loaded.reachable)
 
     def _fits(self, tower: Tower, cached: int, limit: int) -> bool:
-        self.card.release()
+        self.cuda.release()
         try:
             with out_of_memory():
                 self._hold_images(tower, cached)
         except MemoryError:
             return False
-        return self.card.memory().peak <= limit
+        return self.cuda.memory().peak <= limit
 
     def _hold_images(self, tower: Tower, cached: int) -> object:
         """A full embedding cache, and the largest image with its activations."""
@@ -180,7 +180,7 @@ class GpuRunner(ModelRunner):
     def _profile(self, limits: Limits, loaded: Memory) -> int:
         """Run the largest work, which also compiles every kernel. Gives its memory in bytes."""
         settings, tower = self.settings, self.model.tower
-        # No context outgrows the cache, and the model's own may be too long even to rehearse.
+        # No context outgrows the cache, and the model's own may be too long even to profile.
         room = settings.kv_cache_memory_bytes or self._allowance(loaded) - loaded.held
         context = settings.max_model_len or self.model.spec.max_positions
         context = min(context, max(settings.block_size, room // self.model.keeps.token_bytes))
@@ -196,7 +196,7 @@ class GpuRunner(ModelRunner):
         self.launch(Step(0, chunks=tuple(chunk for chunk, _, _ in work)))
         self.collect()
         self.sequences.clear()
-        after = self.card.memory()
+        after = self.cuda.memory()
         del images
         # Kernels' code and the graphs themselves take memory that torch does not count.
         return after.peak - loaded.held + max(0, loaded.reachable - after.reachable)
@@ -206,7 +206,7 @@ class GpuRunner(ModelRunner):
         if self._eager:
             return
         try:
-            self.graphs = DecodeGraphs(self.model, self.card, seqs, context)
+            self.graphs = DecodeGraphs(self.model, self.cuda, seqs, context)
             if verify:
                 self.graphs.verify()
         except Exception as error:  # Running out of memory too: eager steps need less.
@@ -216,11 +216,11 @@ class GpuRunner(ModelRunner):
             log.warning("RUNNING WITHOUT CUDA GRAPHS, which failed: %s", summarize(error))
             self.graphs, self._eager = None, True
         if self._eager:
-            self.card.release()
+            self.cuda.release()
 
     def _too_large(self, limits: Limits, loaded: Memory, working: str) -> UsageError:
         return UsageError(
-            f"not enough GPU memory: the card has {size(loaded.total)}, of which this server may "
+            f"not enough GPU memory: the GPU has {size(loaded.total)}, of which this server may "
             f"use {size(self._allowance(loaded))}; the weights take {size(loaded.held)} and the "
             f"largest step {working}, which leaves none for the KV cache; raise "
             f"--gpu-memory-utilization ({self.settings.gpu_memory_utilization}), lower "

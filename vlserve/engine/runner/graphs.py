@@ -33,7 +33,7 @@ def buckets(max_seqs: int) -> list[int]:
 class DecodeGraphs:
     """Valid until the decoder's cache is replaced."""
 
-    def __init__(self, model: Model, card: CudaDevice, max_seqs: int, max_length: int) -> None:
+    def __init__(self, model: Model, cuda: CudaDevice, max_seqs: int, max_length: int) -> None:
         assert isinstance(model.kernels, GpuKernels)
         self.sizes = buckets(max_seqs)
         self._model = model
@@ -56,7 +56,7 @@ class DecodeGraphs:
         for size in order:
             kernels.reserve_decode(size, blocks)
         runs = [partial(self._forward, _first(host, size)) for size in order]
-        self._replays = dict(zip(order, card.capture([*runs]), strict=True))
+        self._replays = dict(zip(order, cuda.capture(runs), strict=True))
 
     def covers(self, inputs: Inputs) -> bool:
         """Whether every sequence runs one token of text, and samples."""

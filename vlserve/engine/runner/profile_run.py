@@ -55,9 +55,7 @@ def largest_step(
         # With one plain row among them, the sampler has to gather the others.
         plain = structs.replace(COSTLY, temperature=0.0, logprobs=None, logit_bias=((0, 1.0),))
         params = plain if seq == 1 else COSTLY
-        if (
-            seq >= limits.max_num_seqs
-        ):  # it stands for a draft's row, which has no counts of its own
+        if seq >= limits.max_num_seqs:  # a draft's row, which has no token counts of its own
             params = structs.replace(params, presence_penalty=0.0)
         work.append((chunk, Prompt((0,) * length), params))
     return work

@@ -19,7 +19,7 @@ TORCH_FP8, TORCH_INT4 = "torch_fp8", "torch_int4"
 
 
 def substitute(operation: str) -> str:
-    """What does an operation that has failed its self-check."""
+    """The back end that takes over an operation which has failed its self-check."""
     return "triton" if operation in (TORCH_FP8, TORCH_INT4) else "torch"
 
 

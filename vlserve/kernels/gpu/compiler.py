@@ -1,4 +1,4 @@
-"""Compile the Triton kernels for a card that is not here."""
+"""Compile the Triton kernels for a GPU that is not here."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 
 class CompilingKernels(TritonKernels):
     """Compiles each launch in place of running it, so every result is meaningless.
 
-    Triton's own binder reads the arguments, so the code is what the same call builds on the card.
+    Triton's own binder reads the arguments, so the code is what the same call builds on the GPU.
     """
 
     def __init__(self, capability: int, dtype: torch.dtype, deterministic: bool) -> None:

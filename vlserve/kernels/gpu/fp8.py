@@ -8,9 +8,9 @@ cache is written as bytes everywhere, and read as bytes wherever the type is mis
 import triton
 import triton.language as tl
 
-from vlserve.kernels import reference
+from vlserve.kernels.quantized import LARGEST_FP8
 
-LARGEST = tl.constexpr(reference.LARGEST_FP8)
+LARGEST = tl.constexpr(LARGEST_FP8)
 SMALLEST_NORMAL = tl.constexpr(2.0**-6)
 NAN = tl.constexpr(0x7F)
 

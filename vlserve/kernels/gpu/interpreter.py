@@ -1,4 +1,4 @@
-"""Make Triton's interpreter keep a promise that a GPU keeps by itself."""
+"""Makes products in Triton's interpreter independent of the batch, as they are on a GPU."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What keeps a machine's NVIDIA card from being used, and what to install."""
+"""What keeps a machine's NVIDIA GPU from being used, and what to install."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ NO_DEVICE = 100  # from `cuInit`: there is none, or CUDA_VISIBLE_DEVICES hides t
 FIRST_DRIVERS = {12: 525, 13: 580}
 
 
-def unusable_card() -> str | None:
+def why_unusable() -> str | None:
     """For when torch finds no GPU: why not, or None if there is none that is meant to be used."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
@@ -25,7 +25,7 @@ def unusable_card() -> str | None:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         advice = "install NVIDIA's driver or, in a container, pass the GPU in (--gpus all)"
-        return f"its driver is missing; {advice}" if _card_on_the_bus() else None
+        return f"its driver is missing; {advice}" if _gpu_on_the_bus() else None
     if (status := driver.cuInit(0)) == NO_DEVICE:
         return None
     if status:
@@ -45,7 +45,7 @@ def unusable_card() -> str | None:
     return "torch cannot start CUDA; `python -c 'import torch; torch.cuda.init()'` says why"
 
 
-def _card_on_the_bus() -> bool:
+def _gpu_on_the_bus() -> bool:
     return any(
         vendor.read_text().strip() == NVIDIA
         and vendor.with_name("class").read_text().startswith(DISPLAY_CLASS)
@@ -54,7 +54,7 @@ def _card_on_the_bus() -> bool:
 
 
 def triton_needs() -> dict[str, str | None]:
-    """What Triton needs to launch a kernel on a card, each with its problem if it has one."""
+    """What Triton needs to launch a kernel on a GPU, each with its problem if it has one."""
     return {"compiler": _compiler(), "python_headers": _headers(), "version": _version()}
 
 

@@ -60,7 +60,7 @@ class DeviceCodes:
 
 
 def pack(kernels: Launcher, weight: Quantized, reads_fp8: bool) -> DeviceCodes:
-    """`reads_fp8`: whether Triton has that type on this card."""
+    """`reads_fp8`: whether Triton has that type on this GPU."""
     if weight.group % LEAST_GROUP:
         weight = weight.as_bytes()
     outputs, inputs = weight.codes.shape
@@ -102,7 +102,7 @@ def product(kernels: Launcher, x: Tensor, weight: DeviceCodes, bias: Tensor | No
 
 
 def multiply(kernels: Launcher, x: Tensor, weight: DeviceCodes, bias: Tensor | None) -> Tensor:
-    """A weight with few outputs is split along its inputs, so that it occupies the whole card."""
+    """A weight with few outputs is split along its inputs, so that it occupies the whole GPU."""
     across, tiles = -(-weight.outputs // COLUMNS), -(-weight.inputs // DEPTH)
     wanted = 1 if kernels.deterministic else min(2 * kernels.multiprocessors // across, MOST_SPLITS)
     span = -(-tiles // max(wanted, 1))

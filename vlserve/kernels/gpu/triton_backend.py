@@ -58,9 +58,9 @@ class TritonKernels(GpuKernels):
             self.replaceable = frozenset()
         self.multiprocessors, self.capability = 1, 0
         if device.type == "cuda":
-            card = torch.cuda.get_device_properties(device)
-            self.multiprocessors = card.multi_processor_count
-            self.capability = 10 * card.major + card.minor
+            gpu = torch.cuda.get_device_properties(device)
+            self.multiprocessors = gpu.multi_processor_count
+            self.capability = 10 * gpu.major + gpu.minor
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         kernel[grid](*args, **constants)
@@ -384,7 +384,7 @@ class TritonKernels(GpuKernels):
         return tokens
 
     def _attention_tile(self, dim: int) -> tuple[int, int]:
-        """Rows and columns that fit the 99 KiB of shared memory of the smallest supported card."""
+        """Rows and columns that fit the 99 KiB of shared memory of the smallest supported GPU."""
         if self.dtype == torch.float32:
             return (32, 32) if dim <= 128 else (16, 16)
         return (128, 64) if dim <= 128 else (64, 32)
