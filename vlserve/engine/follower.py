@@ -1,12 +1,12 @@
 """A rank other than 0: `python -m vlserve.engine.follower RANK SOCKET STACKS RENDEZVOUS`."""
 
-import faulthandler
 import logging
 import socket
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NoReturn
 
+from vlserve import stack_dump
 from vlserve.channel import ReadAheadChannel
 from vlserve.children import follow_parent
 from vlserve.engine.reporter import Reporter
@@ -53,7 +53,7 @@ class _Process(Reporter[ToFollower]):
 
 def main(rank: int, socket_fd: int, stacks_fd: int, rendezvous: int) -> NoReturn:
     follow_parent()
-    faulthandler.enable(stacks_fd)
+    stack_dump.enable(stacks_fd)
     setup_logging()
     logging.disable(logging.INFO)  # Rank 0 says the same.
     _Process(socket.socket(fileno=socket_fd), rank, rendezvous).run_to_the_end()

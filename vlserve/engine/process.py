@@ -6,15 +6,14 @@ goes back over the control socket. If it cannot, it is that one engine itself.
 """
 
 import contextlib
-import faulthandler
 import gc
 import os
-import signal
 import socket
 import sys
 from pathlib import Path
 from typing import NoReturn
 
+from vlserve import stack_dump
 from vlserve.channel import Channel, ReadAheadChannel
 from vlserve.children import die_with_parent, follow_parent
 from vlserve.engine.core import Engine
@@ -84,9 +83,7 @@ class _Process(Reporter[ToEngine]):
 
 def main(control_fd: int, stacks_fd: int) -> NoReturn:
     follow_parent()
-    # These handlers need no interpreter lock, so they also report from inside a stuck kernel.
-    faulthandler.enable(stacks_fd)
-    faulthandler.register(signal.SIGUSR1, stacks_fd)
+    stack_dump.enable(stacks_fd)
     setup_logging()
     with contextlib.suppress(Exception):  # It fails again in `load_runner`, and is reported then.
         import_loader()

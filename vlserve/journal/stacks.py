@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vlserve.messages import Fault
 
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+|\?\?\?),? in (.*)$', re.MULTILINE)
-_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
+_THREAD = re.compile(r"^(?:Current thread 0x|Thread 0x|Stack \().*$", re.MULTILINE)
 
 
 class Frame(NamedTuple):

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
+from vlserve import stack_dump
 from vlserve.channel import CallbackChannel
 from vlserve.children import describe_exit, has_exited, import_path, is_frozen, shielded
 from vlserve.messages import FromEngine
 
-STACK_WAIT = 0.5
 EXIT_WAIT = 10.0
 POLL = 0.01
 RESERVED_DESCRIPTORS = 12
@@ -129,8 +129,7 @@ class EngineProcess:
         self._zygote = zygote
         self._reserve = reserve
         self._code: int | None = None
-        zygote.stacks.truncate(0)
-        zygote.stacks.seek(0)
+        stack_dump.take(zygote.stacks.fileno())  # whatever the last engine left
         self._socket, theirs = socket.socketpair()
         with theirs, contextlib.suppress(ConnectionError):  # It shows as the engine's death.
             socket.send_fds(zygote.control, [b"e"], [theirs.fileno()])
@@ -159,19 +158,19 @@ class EngineProcess:
         return "a closed channel" if self._code is None else describe_exit(self._code)
 
     async def stacks(self) -> str:
-        """Every thread's Python stack: now, or as a fatal signal found them."""
+        """The main thread's Python stack now, or every thread's as a fatal signal found them."""
         fd = self._zygote.stacks.fileno()
         if not self.exited:
-            self._signal(signal.SIGUSR1)
-            self._signal(signal.SIGCONT)
-            await _until(lambda: os.fstat(fd).st_size > 0, STACK_WAIT)
-            await asyncio.sleep(5 * POLL)  # the dump takes many writes
-        return os.pread(fd, 1 << 20, 0).decode(errors="replace")
+            stack_dump.request(self.pid)
+            await _until(lambda: stack_dump.is_whole(fd) or self.exited, stack_dump.WAIT_SECONDS)
+        return stack_dump.take(fd)
 
     async def kill(self) -> None:
         """Waits for the exit, since the next engine needs this one's memory."""
         self.channel.close()
-        self._signal(signal.SIGKILL)
+        if not self.exited:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
         await self._exit()
         if self._code is None or self.pid == self._zygote.process.pid:
             await self._zygote.kill()
@@ -180,11 +179,6 @@ class EngineProcess:
     def _ranks_exited(self) -> bool:
         with self._reserve.spent():
             return all(map(has_exited, self.ranks))
-
-    def _signal(self, number: int) -> None:
-        if not self.exited:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
 
     async def _exit(self) -> None:
         self._zygote.process.send_signal(signal.SIGCONT)  # a stopped one would report nothing

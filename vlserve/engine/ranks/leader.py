@@ -12,6 +12,7 @@ from multiprocessing.connection import wait
 import torch
 from msgspec import Struct, structs
 
+from vlserve import stack_dump
 from vlserve.channel import Channel
 from vlserve.children import describe_exit, import_path, is_frozen, shielded
 from vlserve.config import Settings
@@ -134,7 +135,7 @@ class _Follower:
                 message = self.channel.receive()
             except ConnectionError:
                 cause = describe_exit(self._process.wait())
-                stack = os.pread(self._stacks, 1 << 20, 0).decode(errors="replace")
+                stack = stack_dump.take(self._stacks)
                 detail = f"{self._name} ended with {cause}"
                 return Crashed(detail, stack, "death", outside=cause == "SIGKILL")
             match message:

@@ -1,0 +1,52 @@
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+import pytest
+
+from tests.support.server import environment
+from vlserve import stack_dump
+from vlserve.journal.stacks import innermost
+
+# Like an engine that hangs while its other thread reads messages.
+HANGS = """
+import sys, threading, time
+from vlserve import stack_dump
+
+def run(depth):
+    return [run(depth - 1) for _ in range(2)] if depth else None
+
+def wait_for_ever():
+    print(flush=True)
+    time.sleep(3600)
+
+stack_dump.enable(int(sys.argv[1]))
+threading.Thread(target=run, args=[60], daemon=True).start()
+wait_for_ever()
+"""
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_every_dump_is_whole_and_shows_the_hung_frame_while_another_thread_runs(frozen):
+    with tempfile.TemporaryFile() as file:
+        fd = file.fileno()
+        command = [sys.executable, "-c", HANGS, str(fd)]
+        child = psutil.Popen(command, pass_fds=[fd], stdout=subprocess.PIPE, env=environment())
+        try:
+            child.stdout.readline()
+            for _ in range(100):
+                while frozen and child.status() != psutil.STATUS_STOPPED:
+                    child.suspend()
+                stack_dump.request(child.pid)
+                deadline = time.monotonic() + 60
+                while not stack_dump.is_whole(fd):
+                    assert child.poll() is None and time.monotonic() < deadline
+                    time.sleep(0.0001)
+                stack = stack_dump.take(fd)
+                assert stack.count("File ") == 2 and stack.endswith("in <module>\n")
+                assert innermost(stack).function == "wait_for_ever"
+        finally:
+            child.kill()
+            child.communicate()
