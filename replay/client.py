@@ -60,7 +60,7 @@ class Choice:
         if logprobs := part.get("logprobs"):
             self.logprobs += logprobs.get("content") or _from_completion_logprobs(logprobs)
         for position, call in enumerate(calls):
-            index = call.get("index", position)
+            index = position if call.get("index") is None else int(call["index"])
             joined = self.tool_calls.setdefault(index, {"name": "", "arguments": ""})
             for key in joined:
                 joined[key] += (call.get("function") or {}).get(key) or ""
@@ -103,6 +103,11 @@ class Reply:
     @property
     def first_token(self) -> float | None:
         return self.times[0] if self.times else None
+
+    @property
+    def received(self) -> int:
+        """The tokens so far. Where the server sends no ids, each chunk counts as one."""
+        return sum(len(choice.token_ids) for choice in self.choices.values()) or len(self.times)
 
     @property
     def cached_tokens(self) -> int | None:
@@ -167,7 +172,8 @@ class Client:
         address = Address.parse(url, api_key)
         self.url = address.url
         self.model = model or ""
-        self.card: dict[str, Any] = {}  # the model's entry in /v1/models, if it has one
+        self.cards: list[dict[str, Any]] = []  # the entries of /v1/models
+        self.card: dict[str, Any] = {}  # the model's own, if it has one
         self._http = httpx.AsyncClient(
             headers=address.credentials,
             timeout=None,
@@ -195,8 +201,8 @@ class Client:
         if reply.status in (401, 403):
             raise UsageError(f"{self.url} wants a valid --api-key ({reply.problem})")
         listed = reply.body.get("data") if isinstance(reply.body, dict) else None
-        cards = [c for c in listed if isinstance(c, dict)] if isinstance(listed, list) else []
-        self.card = next((c for c in cards if self.model in ("", c.get("id"))), {})
+        self.cards = [c for c in listed if isinstance(c, dict)] if isinstance(listed, list) else []
+        self.card = next((c for c in self.cards if self.model in ("", c.get("id"))), {})
         self.model = self.model or str(self.card.get("id", ""))
         if not self.model:
             why = reply.problem or "the list is empty"

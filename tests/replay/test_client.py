@@ -22,6 +22,10 @@ def chunk(text, index=0):
     return {"choices": [{"index": index, "delta": {"content": text}}]}
 
 
+def called(index):
+    return {"choices": [{"delta": {"tool_calls": [{"index": index}]}}]}
+
+
 @pytest.fixture(params=[lambda: None, LeanTransport], ids=["httpx", "lean"])
 def transport(request):
     return request.param()
@@ -62,6 +66,13 @@ async def test_a_stream_is_joined_and_only_output_is_timed(transport):
     assert (len(reply.times), reply.cached_tokens) == (2, 3)
 
 
+async def test_tool_calls_whose_index_is_null_stay_apart():
+    calls = [{"index": None, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
+    answer = {"choices": [{"message": {"tool_calls": calls}, "finish_reason": "tool_calls"}]}
+    reply = await send(None, lambda call: Response.of(answer))
+    assert [call["name"] for _, call in sorted(reply.choice.tool_calls.items())] == ["f", "g"]
+
+
 @pytest.mark.parametrize(
     ("response", "outcome", "problem"),
     [
@@ -70,6 +81,7 @@ async def test_a_stream_is_joined_and_only_output_is_timed(transport):
         (Response.events(chunk("a"), {"error": {"message": "lost"}}), "error", "event: lost"),
         (Response.events("{oops", END), "broken", "malformed event"),
         (Response.events({"choices": [7]}, END), "broken", "malformed event"),
+        (Response.events(called(0), called("x"), END), "broken", "malformed event"),
         (Response.error(429, "full\n\x1b[2J"), "error", "HTTP 429: full \\x1b[2J"),
         (Response(502, "text/html", [b"<h1>Gateway</h1>"]), "error", "HTTP 502: <h1>"),
         (Response(200, "text/html", [b"<h1>Welcome</h1>"]), "broken", "no choices"),
