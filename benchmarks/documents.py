@@ -19,7 +19,8 @@ import pypdfium2
 from PIL import ImageDraw
 
 from replay.bench import pdf
-from replay.bench.pages import encoded, pages
+from replay.bench.pages import pages
+from replay.images import encode
 from tests.support.server import FAKE, environment
 
 ANSWER = "<doctag><text><loc_1><loc_1><loc_9><loc_9>A page.</text></doctag>"
@@ -50,7 +51,7 @@ def scanned_pdf(path, count):
         scan = next(scans).copy()
         ImageDraw.Draw(scan).text((40, 40), str(number))
         image = pypdfium2.PdfImage.new(document)
-        image.load_jpeg(io.BytesIO(encoded(scan, "JPEG")), inline=True)
+        image.load_jpeg(io.BytesIO(encode(scan, "JPEG")), inline=True)
         image.set_matrix(pypdfium2.PdfMatrix().scale(*pdf.LETTER))
         page = document.new_page(*pdf.LETTER)
         page.insert_obj(image)

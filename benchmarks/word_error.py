@@ -8,7 +8,8 @@ import argparse
 import itertools
 from pathlib import Path
 
-from replay.bench.pages import encoded, pages, word_error_rate
+from replay.bench.pages import pages, word_error_rate
+from replay.images import encode
 from tests.support.server import Server
 from vlserve.convert.tasks import usual_task
 from vlserve.multimodal.decoders import open_document
@@ -34,7 +35,7 @@ def transcribe(model, flags, sheets):
     task, fields = usual_task(model), {"temperature": 0, "max_tokens": LONGEST_ANSWER}
     with Server(model, *flags, show_log=False) as server:
         for image, text in sheets:
-            body = task.body(encoded(image, "PNG"), text) | fields
+            body = task.body(encode(image), text) | fields
             reply = server.http.post("/v1/chat/completions", json=body).raise_for_status()
             yield reply.json()["choices"][0]["message"]["content"]
 

@@ -9,14 +9,15 @@ import random
 from _chat import ChatUser, inputs, user
 from locust import task
 
+from replay.images import encode
 from replay.validate import pictures
 from replay.validate.checks.prompts import PLACEHOLDERS
 
 BAD_FILES = [
     b"",
     b"This is not an image.",
-    pictures.encode(pictures.flag(), "PDF"),
-    pictures.encode(pictures.flag())[:120],
+    encode(pictures.flag(), "PDF"),
+    encode(pictures.flag())[:120],
     pictures.declaring(60000, 60000),
 ]
 # In turn and not at random, so that even a short run has some of each.

@@ -2,12 +2,14 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vlserve.errors import UsageError
 from vlserve.journal.manifest import tool_manifest
 from vlserve.journal.segments import SegmentWriter
+
+Progress = Callable[[str], None]  # shows one line
 
 
 @contextlib.contextmanager

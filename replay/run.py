@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from msgspec import structs
 
 from replay.client import CHAT, Client, Reply
 from replay.compare import Comparison, Death, judge
-from replay.output import new_capture
+from replay.output import Progress, new_capture
 from replay.traffic import Source, digests
 from vlserve.errors import UsageError
 from vlserve.gateway.engine import PROBES
@@ -56,19 +56,15 @@ class Pace:
 
 
 async def send_again(
-    source: Source, client: Client, pace: Pace, out: Path | None, progress: Callable[[str], None]
+    source: Source, client: Client, pace: Pace, out: Path | None, progress: Progress
 ) -> Comparison:
-    requests = [request for request in source.requests.values() if not request.incomplete]
-    if not requests:
-        reason = next((request.incomplete for request in source.requests.values()), None)
-        detail = f" that is complete (the first: {reason})" if reason else ""
-        raise UsageError(f"{source.name} holds no request{detail}")
+    requests = source.complete_requests()
     raise_file_limit()  # or a lack of sockets here would count as the server's failure
     chosen = bool(client.model)
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(client)
         segments = stack.enter_context(new_capture(out, "run", client.model)) if out else None
-        served = [] if chosen else await _served_models(client)
+        served = [] if chosen else [card.get("id") for card in client.cards]
         replay = _Replay(source, client, pace, served, segments, progress)
         try:
             await replay.send_all(requests)
@@ -83,12 +79,6 @@ async def send_again(
     )
 
 
-async def _served_models(client: Client) -> list[Any]:
-    listing = (await client.send("/v1/models", deadline=30)).body
-    cards = listing.get("data") if isinstance(listing, dict) else None
-    return [c.get("id") for c in cards if isinstance(c, dict)] if isinstance(cards, list) else []
-
-
 class _Replay:
     def __init__(
         self,
@@ -97,7 +87,7 @@ class _Replay:
         pace: Pace,
         kept_models: list[Any],
         out: SegmentWriter | None,
-        progress: Callable[[str], None],
+        progress: Progress,
     ) -> None:
         self.outcomes: dict[str, Outcome] = {}
         self.death: Death | None = None
@@ -148,7 +138,7 @@ class _Replay:
             reply = await self._post(request, before, files, False)
             if reply.status not in (400, 422):
                 self._ask_for_token_ids = False
-        if _is_ominous(reply) and not (self.death or self._examining):
+        if _suggests_death(reply) and not (self.death or self._examining):
             await self._examine(request, reply)
         del self._in_flight[request.key]
         after = self.outcomes[request.key] = outcome_of(request.key, reply)
@@ -169,7 +159,9 @@ class _Replay:
         )
         self._examining = False
         # Behind a long queue, a probe may time out on a server that works.
-        if not _is_ominous(probe) or (probe.outcome == "timeout" and reply.outcome != "timeout"):
+        if not _suggests_death(probe) or (
+            probe.outcome == "timeout" and reply.outcome != "timeout"
+        ):
             return
         cause = bodies.scrub(reply.problem)
         self.death = Death(round(after, 3), cause, [request.id for request in suspects.values()])
@@ -194,7 +186,7 @@ class _Replay:
             deadline=self._pace.deadline,
             headers=headers,
             leave_after=seconds,
-            on_output=(lambda reply: _received(reply) >= tokens) if tokens else None,
+            on_output=(lambda reply: reply.received >= tokens) if tokens else None,
         )
 
     def _body(
@@ -213,7 +205,7 @@ class _Replay:
         return body
 
 
-def _is_ominous(reply: Reply) -> bool:
+def _suggests_death(reply: Reply) -> bool:
     """Whether a dead server could have given it. A busy one gives 503."""
     if reply.outcome == "error":
         return reply.streamed or (reply.status >= 500 and reply.status != 503)
@@ -227,10 +219,6 @@ def leaving(request: Request, before: Outcome | None) -> tuple[float | None, int
     if (request.body or {}).get("stream") and before.completion_tokens:
         return None, before.completion_tokens
     return before.duration, None
-
-
-def _received(reply: Reply) -> int:
-    return sum(len(choice.token_ids) for choice in reply.choices.values()) or len(reply.times)
 
 
 def outcome_of(key: str, reply: Reply) -> Outcome:
@@ -254,7 +242,7 @@ def outcome_of(key: str, reply: Reply) -> Outcome:
         choices=choices,
         prompt_tokens=_count(reply.usage.get("prompt_tokens")),
         cached_tokens=_count(reply.cached_tokens),
-        completion_tokens=_count(reply.usage.get("completion_tokens")) or _received(reply) or None,
+        completion_tokens=_count(reply.usage.get("completion_tokens")) or reply.received or None,
         first_token=None if reply.first_token is None else round(reply.first_token, 6),
         duration=round(reply.elapsed, 6),
     )

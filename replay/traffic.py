@@ -36,6 +36,14 @@ class Source:
         named.update(*(m.suspects for m in self.manifests if isinstance(m, bundle.TrafficManifest)))
         return named | {self.owners[seq] for seq in seqs if seq in self.owners}
 
+    def complete_requests(self) -> list[Request]:
+        """Those that can be sent again. Raises `UsageError` if there are none."""
+        if requests := [request for request in self.requests.values() if not request.incomplete]:
+            return requests
+        reason = next((request.incomplete for request in self.requests.values()), None)
+        detail = f" that is complete (the first: {reason})" if reason else ""
+        raise UsageError(f"{self.name} holds no request{detail}")
+
     def file(self, digest: str) -> bytes:
         return stored.read_media(self.folder, f"{MEDIA}/{digest}")
 

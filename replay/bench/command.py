@@ -87,8 +87,10 @@ def bench(
 
     Exits with 1 if a request failed or the servers did not do equal work.
     """
+    import uvloop
+
     from replay.bench.report import print_report
-    from replay.bench.run import measure, on_fast_loop
+    from replay.bench.run import measure
     from replay.bench.workloads import Options
     from replay.client import Client
     from vlserve.gateway.transport import LeanTransport
@@ -104,7 +106,7 @@ def bench(
     clients = [Client(url, key, model, transport=LeanTransport()) for url, key, model in each]
     if len({(client.url, client.model) for client in clients}) < len(clients):
         raise UsageError("a server is named twice: its second turn would be timed on its cache")
-    report = on_fast_loop(
+    report = uvloop.run(
         measure(
             clients,
             list(dict.fromkeys(names or WORKLOADS)),

@@ -1,7 +1,5 @@
 """Text and images that no cache has seen."""
 
-import base64
-import io
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 from PIL import Image
 
 from replay.bench.pages import Page, pages
+from replay.images import data_url, image_part
 
 # Each is one token, after a space, in the common vocabularies: a count of words is one of tokens.
 _WORDS = """
@@ -54,10 +53,8 @@ class Inputs:
         """A content part: a JPEG of blurred colours, about a photo's weight, with no tile alike."""
         coarse = (size[0] // 16 + 2, size[1] // 16 + 2)
         noise = Image.frombytes("RGB", coarse, self._random.randbytes(3 * coarse[0] * coarse[1]))
-        file = io.BytesIO()
-        noise.resize(size, Image.Resampling.BILINEAR).save(file, "JPEG", quality=85)
-        url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
-        return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+        photo = noise.resize(size, Image.Resampling.BILINEAR)
+        return image_part(data_url(photo, "JPEG", quality=85), detail)
 
     def image_question(self, size: tuple[int, int], detail: str = "auto") -> dict[str, Any]:
         """A user's message. Text comes first: servers agree best on how to lay that out."""

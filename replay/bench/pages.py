@@ -1,6 +1,5 @@
 """Pages of a report whose every word is known: plain text, with a table, and in two columns."""
 
-import io
 import random
 import re
 import textwrap
@@ -40,10 +39,10 @@ class Page:
 
 def pages(seed: int | None = None) -> Iterator[Page]:
     """The layouts in turn, without end. No two pages are alike, and none repeats a paragraph."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     for layout in cycle(LAYOUTS):
-        sheet, sections = _Sheet(), chance.sample(SECTIONS, len(SECTIONS))
-        sheet.lines([f"Report {chance.randrange(10**5, 10**6)} to the council"], "Bold", 17)
+        sheet, sections = _Sheet(), rng.sample(SECTIONS, len(SECTIONS))
+        sheet.lines([f"Report {rng.randrange(10**5, 10**6)} to the council"], "Bold", 17)
         if layout == "columns":
             top, width = sheet.y, (_WIDTH - _GUTTER) // 2
             for x in (_LEFT, _LEFT + width + _GUTTER):
@@ -52,17 +51,11 @@ def pages(seed: int | None = None) -> Iterator[Page]:
         else:
             if layout == "table":
                 sheet.fill(sections, _WIDTH, bottom=500)
-                sheet.table("Table 1. Requests received, by district", _figures(chance))
+                sheet.table("Table 1. Requests received, by district", _figures(rng))
             sheet.fill(sections, _WIDTH)
         # Shifted, so that no tile of it is in a cache, even where two pages share a paragraph.
-        shift = f"1 0 0 1 {chance.uniform(-9, 9):.2f} {chance.uniform(-9, 9):.2f} cm\n"
+        shift = f"1 0 0 1 {rng.uniform(-9, 9):.2f} {rng.uniform(-9, 9):.2f} cm\n"
         yield Page(layout, shift + "".join(sheet.content), " ".join(sheet.words))
-
-
-def encoded(image: Image.Image, kind: str) -> bytes:
-    file = io.BytesIO()
-    image.save(file, kind)
-    return file.getvalue()
 
 
 def word_error_rate(truth: str, answer: str) -> float:
@@ -78,12 +71,12 @@ def word_error_rate(truth: str, answer: str) -> float:
     return distances[-1] / len(expected)
 
 
-def _figures(chance: random.Random) -> list[list[str]]:
-    months = sorted(chance.sample(_MONTHS, 4), key=_MONTHS.index)
+def _figures(rng: random.Random) -> list[list[str]]:
+    months = sorted(rng.sample(_MONTHS, 4), key=_MONTHS.index)
     rows = [["District", *months, "Change"]]
-    for district in chance.sample(_DISTRICTS, 6):
-        counts = (f"{chance.randrange(100, 20_000):,}" for _ in months)
-        rows.append([district, *counts, f"{chance.uniform(0, 30):.1f}%"])
+    for district in rng.sample(_DISTRICTS, 6):
+        counts = (f"{rng.randrange(100, 20_000):,}" for _ in months)
+        rows.append([district, *counts, f"{rng.uniform(0, 30):.1f}%"])
     return rows
 
 

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import statistics
-import sys
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from replay.bench.inputs import Inputs
 from replay.bench.pages import word_error_rate
@@ -24,9 +23,8 @@ from replay.bench.workloads import (
     user,
 )
 from replay.client import Client, Reply
+from replay.output import Progress
 from vlserve.errors import UsageError
-
-T = TypeVar("T")
 
 # Servers may lay out the line breaks around an image differently; a tile more is 64 tokens.
 PROMPT_TOLERANCE = 0.01
@@ -49,14 +47,6 @@ class Timed:
         return [reply for replies in self.rounds for reply in replies or ()]
 
 
-def on_fast_loop(work: Coroutine[Any, Any, T]) -> T:
-    if sys.platform == "win32":
-        return asyncio.run(work)
-    import uvloop
-
-    return uvloop.run(work)
-
-
 async def measure(
     clients: Sequence[Client],
     names: Sequence[str],
@@ -65,7 +55,7 @@ async def measure(
     repeats: int,
     warmup: int,
     seed: int | None,
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> dict[str, Any]:
     """The report, as `--json` prints it."""
     async with contextlib.AsyncExitStack() as stack:

@@ -7,8 +7,9 @@ from itertools import pairwise
 from typing import Any
 
 from replay.bench.inputs import Inputs
-from replay.bench.pages import Page, encoded
+from replay.bench.pages import Page
 from replay.client import CHAT, Client, Reply
+from replay.images import encode
 from vlserve.convert.tasks import usual_task
 
 Message = dict[str, Any]
@@ -193,7 +194,7 @@ class Workloads:
 
     def _page(self, page: Page, scanned: bool) -> Ask:
         """As `vlserve convert` asks for it."""
-        image = encoded(page.scan(), "JPEG") if scanned else encoded(page.image(), "PNG")
+        image = encode(page.scan(), "JPEG") if scanned else encode(page.image())
         fields = usual_task(self._model).body(image, "" if scanned else page.text)
         return Ask(fields.pop("messages"), PAGE_TOKENS, truth=page.text, fields=fields)
 

@@ -1,7 +1,6 @@
 """Shrink a request's body while a fault stays: its turns, parts, pixels and text."""
 
 import base64
-import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from replay.crash.reduce import reduce
+from replay.images import data_url
 from vlserve.journal import bodies
 from vlserve.journal.bodies import Place
 from vlserve.multimodal import decoders
@@ -25,7 +25,7 @@ OPTIONAL_FIELDS = (("tools", "tool_choice"), ("user", "metadata", "safety_identi
 
 
 def shrink_bodies(shrinkers: Sequence["BodyShrinker"]) -> None:
-    """Every trial runs all the requests, so the dearest parts of each go first."""
+    """Every trial runs all the requests, so the slowest parts of each go first."""
     decoders.configure()
     kind = BodyShrinker
     for stage in (kind.shrink_structure, kind.shrink_images, kind.shrink_texts):
@@ -64,11 +64,13 @@ class BodyShrinker(ABC):
     def _shrink_text(self, at: Place) -> None:
         if not _get(self._body, at) or self._put(at, ""):
             return
-        for pattern in (r"\s*\S{1,24}|\s+", r"(?s)."):
-            pieces = re.findall(pattern, _get(self._body, at))
-            if pattern == r"(?s)." and len(pieces) > MAX_PIECES:
-                break
-            reduce(pieces, lambda kept: self._put(at, "".join(kept)), MAX_PIECES)
+
+        def fails(kept: list[str]) -> bool:
+            return self._put(at, "".join(kept))
+
+        words = reduce(re.findall(r"\s*\S{1,24}|\s+", _get(self._body, at)), fails, MAX_PIECES)
+        if len(text := "".join(words)) <= MAX_PIECES:
+            reduce(text, fails, MAX_PIECES)
 
     def _shrink_image(self, at: Place) -> None:
         """A blank image is best, being no one's document. Failing that, a small one."""
@@ -110,9 +112,7 @@ def _smaller(image: Image.Image) -> Iterator[Image.Image]:
 
 
 def _png(image: Image.Image) -> str:
-    file = io.BytesIO()
-    image.save(file, "PNG", compress_level=3)
-    return bodies.data_url("image/png", file.getvalue())
+    return data_url(image, compress_level=3)
 
 
 def _is_parts(at: Place, value: Any) -> bool:

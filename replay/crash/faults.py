@@ -29,7 +29,8 @@ class Observed:
         if self.detail.partition(":")[0] != other.detail.partition(":")[0]:
             return False
         ours, theirs = (re.sub(r"\d+", "0", fault.detail) for fault in (self, other))
-        return ours == theirs or (place(self.stack) or False) == place(other.stack)
+        where = place(self.stack)
+        return ours == theirs or (where is not None and where == place(other.stack))
 
 
 def place(stack: str) -> tuple[str, str] | None:

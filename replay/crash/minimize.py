@@ -9,12 +9,12 @@ from msgspec import structs
 
 from replay.crash import edits, machine
 from replay.crash.machine import Overrides
-from replay.crash.repeat import Progress, explain_absence
+from replay.crash.repeat import explain_absence
 from replay.crash.report import OUT_OF_TIME, Minimized, Sizes, report_files
 from replay.crash.rig import Rig
 from replay.crash.search import Search, search_for
 from replay.crash.shrink import shrink_requests
-from replay.output import require_unused, writing
+from replay.output import Progress, require_unused, writing
 from vlserve.errors import UsageError
 from vlserve.journal.bundle import Bundle, Failure, write_bundle
 
@@ -37,7 +37,7 @@ def minimize(
     progress(f"Loading {checkpoint.name}")
     trials = 0
     with Rig(choices, checkpoint, choices[0].watchdog_timeout) as rig:
-        # A slow step can pass for a hang in a hasty search, and then a patient one follows.
+        # A hasty search may mistake a slow step for a hang. If it did, search again without haste.
         for hasty in (True, False):
             search = search_for(bundle)(bundle, rig, seconds, hasty)
             progress(f"Looking for the requests at fault among {len(bundle.requests)}")

@@ -1,7 +1,6 @@
 """`replay crash`: does the fault come back, and whose is it?"""
 
 import pdb
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,14 +11,13 @@ from replay.crash.rig import Rig
 from replay.crash.schedule import Playback, Schedule, write_schedule
 from replay.crash.script import Launch, write_script
 from replay.crash.search import Search, search_for
+from replay.output import Progress
 from vlserve.config import Settings
 from vlserve.engine.interface import Runner, load_runner
-from vlserve.engine.reporter import last_words
+from vlserve.engine.reporter import crash_report
 from vlserve.errors import UsageError
 from vlserve.journal.bundle import Bundle, Failure
 from vlserve.spec import Checkpoint
-
-Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,7 @@ def debug(
     except UsageError:
         raise
     except Exception as error:
-        progress(last_words(error).stack)
+        progress(crash_report(error).stack)
         pdb.post_mortem(error.__traceback__)
         return True
 

@@ -3,20 +3,20 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from multiprocessing import Pipe
+from multiprocessing.connection import wait
 from typing import Self
-
-from msgspec import msgpack
 
 from replay.crash.faults import Observed, place
 from replay.crash.schedule import Schedule
 from replay.crash.script import Script
 from replay.crash.worker import Began, Ended, Event, NonFinite, Reached, Stuck
+from vlserve.channel import Channel
 from vlserve.children import describe_exit, import_path
 from vlserve.config import Settings
 from vlserve.errors import UsageError
@@ -25,16 +25,16 @@ from vlserve.spec import Checkpoint
 from vlserve.supervisor.link import LOAD_SILENCE
 from vlserve.supervisor.watchdog import LONGEST_STEP
 
-# A known hang is recognised after this long, or after this many times the longest healthy silence.
-GLANCE_SECONDS = 0.4
-GLANCE_FACTOR = 3
+# A pause in a known hang's place counts after this long, and this many times the longest good one.
+KNOWN_HANG_SECONDS = 0.4
+KNOWN_HANG_FACTOR = 3
 STACK_WAIT = 1.0
 EXIT_WAIT = 30.0
 
 
 class _Child:
     def __init__(self, start: Start) -> None:
-        self.connection, theirs = Pipe()
+        ours, theirs = socket.socketpair()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
         fds = (theirs.fileno(), self._stacks.fileno())
         with theirs:
@@ -46,21 +46,18 @@ class _Child:
                 env=os.environ | {"PYTHONPATH": import_path()},
             )
         self.used = False  # a script has run in this very process
-        self._decoder = msgpack.Decoder(Event)
+        self._channel = Channel[Event](ours, Event)
         self.send(start)
 
     def send(self, message: Start | Script | Schedule) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` reports the death.
-            self.connection.send_bytes(msgpack.encode(message))
+            self._channel.send(message)
 
     def receive(self, seconds: float) -> Event | None:
         try:
-            if not self.connection.poll(seconds):
-                return None
-            event: Event = self._decoder.decode(self.connection.recv_bytes())
-        except (EOFError, OSError):
+            return self._channel.receive() if wait([self._channel.socket], seconds) else None
+        except ConnectionError:
             return Ended(self.process.wait() or 1)
-        return event
 
     def stacks(self, of: int | None = None) -> str:
         """Those written since the last call: by a fatal signal, or now by the process `of`."""
@@ -80,7 +77,7 @@ class _Child:
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
-        self.connection.close()
+        self._channel.socket.close()
         self._stacks.close()
 
 
@@ -106,7 +103,7 @@ class Rig:
         self._unload()
 
     def run(self, script: Script | Schedule, known_hang: str = "") -> Observed | None:
-        """None if all went well. A hang where the stack `known_hang` is takes no full timeout."""
+        """None if all went well. A pause in the place of the stack `known_hang` is a hang."""
         child = self._child or self._load()
         stale = child.used
         observed = self._watch(child, script, place(known_hang))
@@ -187,14 +184,14 @@ class Rig:
     def _next(self, child: _Child, pid: int, known: tuple[str, str] | None) -> Event | str:
         """The next event, or else the stacks of a process that hangs."""
         start = time.monotonic()
-        glance = max(GLANCE_SECONDS, GLANCE_FACTOR * self._longest_silence)
+        pause = max(KNOWN_HANG_SECONDS, KNOWN_HANG_FACTOR * self._longest_silence)
         while True:
             left = start + self._timeout - time.monotonic()
-            if (event := child.receive(max(0, min(left, glance) if known else left))) is not None:
+            if (event := child.receive(max(0, min(left, pause) if known else left))) is not None:
                 self._longest_silence = max(self._longest_silence, time.monotonic() - start)
                 return event
             stack = child.stacks(pid)
-            if not known or left <= glance or place(stack) == known:
+            if not known or left <= pause or place(stack) == known:
                 return stack
 
 

@@ -58,7 +58,7 @@ def write_schedule(bundle: stored.Bundle, capacity: Capacity) -> Schedule:
     return Schedule(capacity, caching, ordered, max([last, *(step for step, _ in ordered)]))
 
 
-def _as_recorded(limits: stored.Limits, here: Capacity) -> Capacity:
+def _as_recorded(limits: stored.Capacity, here: Capacity) -> Capacity:
     """The recorded limits, as far as this runner allows."""
     sizes = {
         name: min(size, getattr(here, name))

@@ -25,7 +25,7 @@ class Search:
     def __init__(
         self, bundle: Bundle, rig: Rig, seconds: float = math.inf, hasty: bool = True
     ) -> None:
-        """A hasty search takes a process that stands where the hang did to be hung."""
+        """If `hasty`, a process that pauses where the recorded hang was counts as hung at once."""
         fault = bundle.manifest.fault
         self.best = edits.until_fault(bundle)
         self.observed: Observed | None = None  # what `best` ends in, once that is known
@@ -97,14 +97,14 @@ class Search:
         self.trials += 1
         script = write_script(bundle, self._rig.capacity)
         seen = self._rig.run(script, target.stack if hasty and target.kind == "hang" else "")
-        if seen is None or not (seen.is_like(target) or self._is_translation(seen)):
+        if seen is None or not (seen.is_like(target) or self._is_same_on_another_device(seen)):
             self.other = seen
             return False
         assert seen.step is not None
         self.best, self.observed = edits.until(bundle, seen.step), seen
         return True
 
-    def _is_translation(self, seen: Observed) -> bool:
+    def _is_same_on_another_device(self, seen: Observed) -> bool:
         """What a GPU reports as an illegal access, a CPU reports as an IndexError or a signal."""
         manifest = self.best.manifest
         return (

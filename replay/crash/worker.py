@@ -6,26 +6,22 @@ On a CPU, each script runs in a fork of it, which may hang or die at no loss.
 import faulthandler
 import os
 import signal
+import socket
 import sys
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from replay.crash.schedule import Playback, Schedule
 from replay.crash.script import Launch, Script
+from vlserve.channel import Channel
 from vlserve.children import follow_parent
 from vlserve.engine.fork import prepare_to_fork
 from vlserve.engine.interface import Runner, load_runner
-from vlserve.engine.reporter import last_words
-from vlserve.errors import UsageError
+from vlserve.engine.reporter import Reporter
 from vlserve.messages import Crashed, Fault, Heartbeat, Ready, Refused, Start
-
-HEARTBEAT_SECONDS = 0.02
 
 
 class Began(Struct, tag=True):
@@ -70,9 +66,7 @@ def play(
         else:
             start(launch)
         in_flight.append(position)
-        ahead = any(
-            following.overlaps for following in script.launches[position + 1 : position + 2]
-        )
+        ahead = position + 1 < len(script.launches) and script.launches[position + 1].overlaps
         while len(in_flight) > ahead:
             oldest = in_flight.popleft()
             if any(s.error == "non_finite" and s.seq in script.fatal for s in runner.collect()):
@@ -82,66 +76,43 @@ def play(
                 runner.remove(seq)
 
 
-class _Worker:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._sending = threading.Lock()
-        self._last_sent = 0.0
+class _Worker(Reporter[Start | Script | Schedule]):
+    heartbeat_seconds = 0.02  # well within the pause that a hasty search takes for a hang
 
-    def serve(self) -> NoReturn:
-        start = msgpack.decode(self._connection.recv_bytes(), type=Start)
-        try:
+    def run(self) -> None:
+        start = self._channel.receive()
+        assert isinstance(start, Start)
+        with self._refusing():
             runner = load_runner(start.settings, start.checkpoint, self._tick)
-        except UsageError as error:
-            self.send(Refused(str(error)))
-            os._exit(2)
-        forks = prepare_to_fork(runner)
-        self.send(Ready(runner.capacity, os.getpid()))
+        send, forks = self._channel.send, prepare_to_fork(runner)
+        send(Ready(runner.capacity, os.getpid()))
         while True:
-            script = msgpack.decode(self._connection.recv_bytes(), type=Script | Schedule)
+            script = self._channel.receive()
+            assert not isinstance(script, Start)
             if not forks:
                 self._play(runner, script)
-                self.send(Ended(0))
+                send(Ended(0))
             elif pid := os.fork():
-                self.send(Ended(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+                send(Ended(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
             else:
                 follow_parent()
                 self._play(runner, script)
                 os._exit(0)
 
-    def send(self, event: Event) -> None:
-        with self._sending:
-            self._last_sent = time.monotonic()
-            self._connection.send_bytes(msgpack.encode(event))
-
-    def crash(self, error: BaseException) -> NoReturn:
-        try:
-            self.send(last_words(error))
-        finally:
-            os._exit(1)
-
     def _play(self, runner: Runner, script: Script | Schedule) -> None:
-        self.send(Began(os.getpid()))
+        send = self._channel.send
+        send(Began(os.getpid()))
         if isinstance(script, Script):
-            play(runner, script, self.send)
-        elif fault := Playback(runner, script, lambda step: self.send(Reached(step))).run():
-            self.send(Stuck(fault))
-
-    def _tick(self) -> None:
-        if time.monotonic() - self._last_sent > HEARTBEAT_SECONDS:
-            self.send(Heartbeat())
+            play(runner, script, send)
+        elif fault := Playback(runner, script, lambda step: send(Reached(step))).run():
+            send(Stuck(fault))
 
 
 def main(socket_fd: int, stacks_fd: int) -> NoReturn:
     follow_parent()
     faulthandler.enable(stacks_fd)
     faulthandler.register(signal.SIGUSR1, stacks_fd)
-    worker = _Worker(Connection(socket_fd))
-    threading.excepthook = lambda hook: worker.crash(hook.exc_value or hook.exc_type())
-    try:
-        worker.serve()
-    except BaseException as error:
-        worker.crash(error)
+    _Worker(Channel(socket.socket(fileno=socket_fd), Start | Script | Schedule)).run_to_the_end()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ from msgspec import structs
 
 from replay.crash.content import BodyShrinker, Json, shrink_bodies
 from replay.crash.report import OUT_OF_TIME, Minimized, Sizes, report_files
-from replay.output import require_unused, writing
+from replay.output import Progress, require_unused, writing
 from replay.remote.search import Search
-from replay.remote.trial import Bench, Plan, Target, Trial
+from replay.remote.trial import Harness, Plan, Target, Trial
 from replay.traffic import Source, digests
 from vlserve.errors import UsageError
 from vlserve.journal import bodies
@@ -21,7 +21,6 @@ from vlserve.journal.bundle import Failure, Traffic, TrafficManifest, write_bund
 from vlserve.journal.manifest import tool_manifest
 from vlserve.journal.records import Request
 
-Progress = Callable[[str], None]
 SHOWN_LINES = 40
 
 
@@ -76,44 +75,44 @@ def minimize(
     if target.launch is None:
         raise UsageError("--url needs --launch here: the engine is restarted after each fault")
     require_unused(out)
-    with _searching(source, target, progress, seconds) as (bench, search):
+    with _searching(source, target, progress, seconds) as (harness, search):
         if not search.reproduce(tries):
             raise UsageError(f"the engine neither died nor hung in {tries} tries")
         whole = search.best
         # A fault may owe something to what earlier trials left in the engine's caches.
-        for search.fresh in (False, True):
-            search.best = whole
-            if _shrink(bench, search, progress):
+        for fresh in (False, True):
+            search.best, search.fresh = whole, fresh
+            if _shrink(harness, search, progress):
                 break
         else:
             raise UsageError("the fault does not come back on a new engine, so it is not minimized")
-        small = _finished(bench, search)
+        small = _finished(harness, search)
         notes = [OUT_OF_TIME] if search.out_of_time else []
         if search.hits < search.runs:
             notes.append(f"The fault is flaky: it came in {search.hits} of {search.runs} runs.")
-        files = report_files(small, bench.engine.url, search.best.at_once is not None, notes)
+        files = report_files(small, harness.engine.url, search.best.at_once is not None, notes)
     with writing(out):
         write_bundle(small, out.resolve(), files)
     before = _sizes(list(source.requests.values()), len(source.steps))
     after = _sizes(list(small.requests.values()))
-    return Minimized(before, after, small, out, bench.trials, notes)
+    return Minimized(before, after, small, out, harness.trials, notes)
 
 
 @contextlib.contextmanager
 def _searching(
     source: Source, target: Target, progress: Progress, seconds: float = float("inf")
-) -> Iterator[tuple[Bench, Search]]:
-    bench = Bench(source, target)
+) -> Iterator[tuple[Harness, Search]]:
+    harness = Harness(source, target)
     launching = "Launching the engine, and sending" if target.launch else "Sending"
-    progress(f"{launching} {len(source.requests)} requests to {bench.engine.url}")
+    progress(f"{launching} {len(source.requests)} requests to {harness.engine.url}")
     with asyncio.Runner() as loop:
         try:
-            yield bench, Search(bench, loop, seconds)
+            yield harness, Search(harness, loop, seconds)
         finally:
-            loop.run(bench.close())
+            loop.run(harness.close())
 
 
-def _shrink(bench: Bench, search: Search, progress: Progress) -> bool:
+def _shrink(harness: Harness, search: Search, progress: Progress) -> bool:
     """False if what is left does not fail a new engine."""
     progress(f"The fault came back. Looking for its requests among {len(search.best.requests)}")
     search.isolate()
@@ -123,27 +122,27 @@ def _shrink(bench: Bench, search: Search, progress: Progress) -> bool:
         progress(f"The fault is flaky, so each trial is run up to {search.repeats} times")
         search.isolate()
     progress(f"Shrinking what the remaining {len(search.best.requests)} hold")
-    shrink_bodies([_Shrinker(bench, search, r) for r in search.best.requests if not r.raw])
+    shrink_bodies([_Shrinker(harness, search, r) for r in search.best.requests if not r.raw])
     progress("Checking the result")
     return search.confirm()
 
 
 class _Shrinker(BodyShrinker):
-    def __init__(self, bench: Bench, search: Search, request: Request) -> None:
-        self._bench, self._search, self._request = bench, search, request
-        self._body = bodies.join(request, bench.file)
+    def __init__(self, harness: Harness, search: Search, request: Request) -> None:
+        self._harness, self._search, self._request = harness, search, request
+        self._body = bodies.join(request, harness.file)
 
     def _fails_with(self, body: Json) -> bool:
         changed, media = bodies.split(self._request, body, None)
-        self._bench.media.update(media)
+        self._harness.media.update(media)
         best = self._search.best
         requests = [changed if request.key == changed.key else request for request in best.requests]
         return self._search.attempt(Plan(requests, best.at_once), trim=False)
 
 
-def _finished(bench: Bench, search: Search) -> Traffic:
+def _finished(harness: Harness, search: Search) -> Traffic:
     """The last trial as a bundle, with its requests as they were sent."""
-    trial, engine = search.seen, bench.engine
+    trial, engine = search.seen, harness.engine
     assert trial.fault is not None
     described = structs.replace(
         tool_manifest("minimize", str(engine.cards[0]["id"])),
@@ -158,10 +157,10 @@ def _finished(bench: Bench, search: Search) -> Traffic:
     small = Traffic(manifest, trial.fault.output, {}, dict(trial.outcomes), {})
     for request in trial.sent:
         if not request.raw:
-            request, _ = bodies.split(request, bench.body(request), None)
+            request, _ = bodies.split(request, harness.body(request), None)
         small.requests[request.key] = request
-        small.media.update({digest: bench.file(digest) for digest in digests(request)})
-        if (before := bench.source.outcomes.get(request.key)) and before.end == "left":
+        small.media.update({digest: harness.file(digest) for digest in digests(request)})
+        if (before := harness.source.outcomes.get(request.key)) and before.end == "left":
             small.outcomes[request.key] = structs.replace(before, choices=())
     return small
 

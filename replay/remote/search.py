@@ -6,10 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 
 from replay.crash.reduce import reduce
-from replay.remote.trial import Bench, Plan, Trial
+from replay.remote.trial import Harness, Plan, Trial
 from replay.run import DEFAULT_CONCURRENCY
 from replay.traffic import Source
-from vlserve.errors import UsageError
 from vlserve.gateway.engine import Fault
 from vlserve.journal.records import Outcome, Request
 
@@ -17,22 +16,23 @@ from vlserve.journal.records import Outcome, Request
 MOST_AT_ONCE = 256
 # A fault that comes this often in a row is taken to come always.
 CALIBRATION_HITS = 4
-# A flaky trial is repeated until a miss has this chance, or this many times.
-DOUBT = 0.02
+# A flaky trial is repeated until the chance of missing its fault is this low, up to MAX_REPEATS.
+MISS_CHANCE = 0.02
 MAX_REPEATS = 16
 
 
 class Search:
     """Holds the smallest plan so far that fails as the first did."""
 
-    best: Plan  # this and the next: once `reproduce` has succeeded
+    best: Plan  # these three are set once `reproduce` has succeeded
     seen: Trial
+    _first: Fault
 
-    def __init__(self, bench: Bench, loop: asyncio.Runner, seconds: float = math.inf) -> None:
+    def __init__(self, harness: Harness, loop: asyncio.Runner, seconds: float = math.inf) -> None:
         self.repeats = 1  # of a trial, before it counts as passed
         self.fresh = False  # whether each trial gets a new engine
         self.hits = self.runs = 0  # of plans that are known to fail
-        self._bench = bench
+        self._harness = harness
         self._loop = loop
         self._seconds = seconds
         self._deadline = math.inf
@@ -42,7 +42,7 @@ class Search:
         return time.monotonic() > self._deadline
 
     def reproduce(self, tries: int) -> bool:
-        plans = list(_plans(self._bench.source))
+        plans = list(_plans(self._harness.source))
         for attempt in range(1, tries + 1):
             for plan in plans:
                 trial = self._run(plan, fresh=False)
@@ -72,7 +72,7 @@ class Search:
         if hits:
             self.hits, self.runs = self.hits + hits, self.runs + hits + misses
         if hits and self.hits < self.runs:
-            needed = math.log(DOUBT) / math.log(1 - self.hits / self.runs)
+            needed = math.log(MISS_CHANCE) / math.log(1 - self.hits / self.runs)
             self.repeats = min(MAX_REPEATS, math.ceil(needed))
         return bool(hits)
 
@@ -96,7 +96,7 @@ class Search:
         return same
 
     def _run(self, plan: Plan, fresh: bool) -> Trial:
-        return self._loop.run(self._bench.run(plan, fresh))
+        return self._loop.run(self._harness.run(plan, fresh))
 
 
 def _as_sent(plan: Plan, trial: Trial) -> Plan:
@@ -107,12 +107,7 @@ def _as_sent(plan: Plan, trial: Trial) -> Plan:
 
 def _plans(source: Source) -> Iterator[Plan]:
     """From the quickest to the most forceful."""
-    requests = [request for request in source.requests.values() if not request.incomplete]
-    if not requests:
-        reason = next((request.incomplete for request in source.requests.values()), None)
-        detail = f" that is complete (the first: {reason})" if reason else ""
-        raise UsageError(f"{source.name} holds no request{detail}")
-    named = source.suspects
+    requests, named = source.complete_requests(), source.suspects
     suspects = [
         request
         for request in requests
@@ -137,7 +132,7 @@ def _ended_badly(outcome: Outcome | None) -> bool:
 
 
 def _alike(first: Fault, other: Fault) -> bool:
-    """An end shows as an exit or as errors, by the luck of the moment. Its cause is printed."""
+    """A crash may be noticed as an exit or as error replies, so its printed cause is compared."""
     ends = {first.kind, other.kind} <= {"death", "exception"}
     if not ends:
         return first.kind == other.kind

@@ -45,13 +45,13 @@ class Plan:
 @dataclass
 class Trial:
     sent: list[Request] = field(default_factory=list)  # each with the time of its sending
-    outcomes: dict[str, Outcome] = field(default_factory=dict)  # of those that ended well or ill
+    outcomes: dict[str, Outcome] = field(default_factory=dict)  # of those that ended
     fault: Fault | None = None
-    suspects: list[str] = field(default_factory=list)  # the keys of those that it had then
+    suspects: list[str] = field(default_factory=list)  # the keys of those in flight at the fault
 
 
-class Bench:
-    """An engine to break, again and again."""
+class Harness:
+    """Runs trials on one engine, and starts it again after each fault."""
 
     def __init__(self, source: Source, target: Target) -> None:
         self.source = source
@@ -147,7 +147,7 @@ class Bench:
 
         def on_output(reply: Reply) -> bool:
             watchdog.heard(flight)
-            return tokens is not None and len(reply.times) >= tokens
+            return tokens is not None and reply.received >= tokens
 
         trial.sent.append(structs.replace(request, time=time.time()))
         watchdog.watch(flight)

@@ -1,17 +1,17 @@
 """One HTML page that needs no other file, runs no script and loads nothing."""
 
-import io
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from replay.compare import Comparison, describe, percentiles, seconds
+from replay.images import data_url
 from replay.output import writing
 from replay.report import cards, charts, clock, content
 from replay.report.terminal import MEASURES
 from replay.traffic import Source
-from vlserve.journal import bodies, files
+from vlserve.journal import files
 from vlserve.multimodal import decoders
 
 MAX_THUMBNAILS = 100  # in one turn: as many as a server takes in a request, by default
@@ -93,9 +93,7 @@ def _thumbnail(data: bytes) -> tuple[str, str] | None:
         return None
     size = f"{image.width} x {image.height}" + (f", 1 of {pages} pages" if pages > 1 else "")
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=75)
-    return bodies.data_url("image/jpeg", file.getvalue()), size
+    return data_url(image, "JPEG", quality=75), size
 
 
 def _facts(source: Source) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 
+from replay.images import encode, image_part
 from replay.validate.checks import Check
 from replay.validate.likeness import control, look, require_alike
-from replay.validate.pictures import encode, flag, link, other_flag
+from replay.validate.pictures import flag, other_flag
 from replay.validate.probe import Probe
 from vlserve.errors import UsageError
 
@@ -33,7 +34,7 @@ def fetching_check(host: str) -> Check:
             url = f"http://{name}:{server.sockets[0].getsockname()[1]}/{secrets.token_hex(8)}.png"
             for shown, other in ((flag(), other_flag()), (other_flag(), flag())):
                 file = encode(shown)
-                seen = await look(probe, link(url))
+                seen = await look(probe, image_part(url, "low"))
                 right, wrong = await control(probe, shown), await control(probe, other)
                 require_alike(seen, right, wrong, "not the image that is now at the URL")
         finally:

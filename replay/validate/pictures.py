@@ -9,6 +9,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+from replay.images import encode, image_part
+
 Colour = tuple[int, int, int]
 RED, GREEN, BLUE = (220, 20, 20), (20, 170, 40), (20, 40, 220)
 YELLOW, PURPLE = (240, 220, 20), (130, 20, 160)
@@ -47,23 +49,14 @@ def unseen(image: Image.Image) -> Image.Image:
     return copy
 
 
-def encode(image: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
 def decode(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data)).convert("RGB")
 
 
-def link(url: str, detail: str = "low") -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
-
-
 def part(image: Image.Image | bytes, kind: str = "png", detail: str = "low") -> dict[str, Any]:
     data = image if isinstance(image, bytes) else encode(image)
-    return link(f"data:image/{kind.lower()};base64,{base64.b64encode(data).decode()}", detail)
+    url = f"data:image/{kind.lower()};base64,{base64.b64encode(data).decode()}"
+    return image_part(url, detail)
 
 
 def declaring(width: int, height: int) -> bytes:

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
-from replay.validate.pictures import encode, flag
+from replay.images import encode
+from replay.validate.pictures import flag
 from tests.gateway.asking import CHAT, chat
 from vlserve.config import Settings
 from vlserve.gateway.media import MediaScreen

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from replay.images import encode
 from replay.sources import open_source
-from replay.validate.pictures import encode, flag, part
+from replay.validate.pictures import flag, part
 from tests.gateway.asking import CHAT, Asked, chat, directly
 from tests.support import llama_cpp
 from tests.support.llama_cpp import alphabet

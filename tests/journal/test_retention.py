@@ -9,8 +9,8 @@ from vlserve.messages import Fault
 
 
 @pytest.fixture
-def shelf(tmp_path):
-    return retention.Shelf(Settings(crash_dump_folder=str(tmp_path), max_crash_bundles=4))
+def bundles(tmp_path):
+    return retention.BundleStore(Settings(crash_dump_folder=str(tmp_path), max_crash_bundles=4))
 
 
 @pytest.fixture
@@ -22,46 +22,46 @@ def later(monkeypatch):
     return skip
 
 
-async def store(shelf, fault, known=None, size=0):
+async def store(bundles, fault, known=None, size=0):
     def write(folder):
         folder.mkdir()
         (folder / "data").write_bytes(bytes(size))
 
-    return await shelf.write("exception", write, fault, known)
+    return await bundles.write("exception", write, fault, known)
 
 
-async def test_a_flood_pushes_out_no_other_faults_only_bundle(shelf, later, tmp_path):
-    rare = [await store(shelf, fault) for fault in "abc"]
+async def test_a_flood_pushes_out_no_other_faults_only_bundle(bundles, later, tmp_path):
+    rare = [await store(bundles, fault) for fault in "abc"]
     for _ in range(5):
         later()
-        named = [await store(shelf, "flood") for _ in range(10)]
+        named = [await store(bundles, "flood") for _ in range(10)]
         assert all(folder.exists() for folder in rare + named)
         assert len(list(tmp_path.iterdir())) == 4
 
 
 @pytest.mark.parametrize("size", [0, 400])
-async def test_a_flood_leaves_room_for_new_faults(shelf, monkeypatch, size):
+async def test_a_flood_leaves_room_for_new_faults(bundles, monkeypatch, size):
     monkeypatch.setattr(retention, "MAX_TOTAL_BYTES", 1000)
-    named = [await store(shelf, "flood", size=size) for _ in range(10)]
-    named += [await store(shelf, fault) for fault in "ab"]
+    named = [await store(bundles, "flood", size=size) for _ in range(10)]
+    named += [await store(bundles, fault) for fault in "ab"]
     assert len(set(named)) == 4 and all(folder.exists() for folder in named)
 
 
-async def test_a_bundle_that_was_just_named_stays_even_for_a_new_fault(shelf, later):
-    named = [await store(shelf, fault) for fault in "abcd"]
-    assert await store(shelf, "e") is None
+async def test_a_bundle_that_was_just_named_stays_even_for_a_new_fault(bundles, later):
+    named = [await store(bundles, fault) for fault in "abcd"]
+    assert await store(bundles, "e") is None
     later()
-    assert await store(shelf, "e") is not None
+    assert await store(bundles, "e") is not None
     assert [folder.exists() for folder in named] == [False, True, True, True]
 
 
-async def test_naming_an_old_bundle_again_makes_it_fresh(shelf, monkeypatch):
+async def test_naming_an_old_bundle_again_makes_it_fresh(bundles, monkeypatch):
     then = time.time() - 3600
     with monkeypatch.context() as earlier:
         earlier.setattr(time, "time", lambda: then)
-        old = sorted([await store(shelf, fault) for fault in "abcd"])
-    assert await store(shelf, "a", known=old[0]) == old[0]
-    await store(shelf, "e")
+        old = sorted([await store(bundles, fault) for fault in "abcd"])
+    assert await store(bundles, "a", known=old[0]) == old[0]
+    await store(bundles, "e")
     assert [folder.exists() for folder in old] == [True, False, True, True]
 
 

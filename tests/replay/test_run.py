@@ -1,9 +1,7 @@
 """Record a real server, and send the capture to others."""
 
-import http.server
 import json
 import resource
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +12,7 @@ from replay.sources import open_source
 from tests.support.checkpoints import tiny
 from tests.support.media import Host, encode, image_part, turn
 from tests.support.planted import mixed_body, picture, post
+from tests.support.proxy import Proxy, Response
 from tests.support.recordings import CHAT, answered, question, replay, write_capture
 from tests.support.server import FAKE, FAULTY_FAKE, Server, wait_for
 from vlserve.journal.records import Request
@@ -175,26 +174,18 @@ def test_sampled_traffic_replays_token_for_token_under_other_batch_limits(tmp_pa
     assert len(answers) == 24
 
 
-class Strict(http.server.BaseHTTPRequestHandler):
-    """Refuses fields that it does not know, and notes when each request came."""
+def serving(refusal, seen):
+    """A server with no token ids. `refusal` may give a body's error; `seen` gets the others."""
 
-    def do_GET(self):
-        self.answer(200, {"data": [{"id": "first"}, {"id": "second"}]})
+    def answer(call):
+        if not call.raw:
+            return Response.of({"data": [{"id": "first"}, {"id": "second"}]})
+        if message := refusal(call.body):
+            return Response.error(400, message)
+        seen.append((time.monotonic(), call.body))
+        return Response.of({"choices": [{"message": {"content": "abcd"}, "finish_reason": "stop"}]})
 
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if "return_token_ids" in body:
-            return self.answer(400, {"error": {"message": "Unknown field: return_token_ids"}})
-        self.server.seen.append((time.monotonic(), body["model"]))
-        self.answer(200, {"choices": [{"message": {"content": "abcd"}, "finish_reason": "stop"}]})
-
-    def answer(self, status, body):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *arguments):
-        pass
+    return Proxy(fault=answer)
 
 
 def test_a_server_with_no_token_ids_is_compared_by_text(tmp_path):
@@ -204,38 +195,21 @@ def test_a_server_with_no_token_ids_is_compared_by_text(tmp_path):
         ("b", question("b", model="gone"), answered("abXd", (1, 3))),
         gap=2.0,
     )
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Strict) as server:
-        server.seen = []
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        began = time.monotonic()
-        done = replay("run", tmp_path, "--url", f"127.0.0.1:{server.server_port}", "--speed", "4")
-        server.shutdown()
+    seen, began = [], time.monotonic()
+    with serving(lambda body: "return_token_ids" in body and "No return_token_ids", seen) as server:
+        done = replay("run", tmp_path, "--url", server.url, "--speed", "4")
     assert "from character 2" in done.out
     assert "1 identical, 1 different" in done.out
-    assert sorted(model for _, model in server.seen) == ["first", "second"]
-    assert server.seen[-1][0] - began >= 0.49
-
-
-class Quoting(Strict):
-    """Quotes the whole body of a request that it refuses, as pydantic does."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if body.get("max_tokens") == -1:
-            return self.answer(400, {"error": {"message": f"Invalid input: {body}"}})
-        self.server.seen.append(body.get("return_token_ids"))
-        self.answer(200, {"choices": [{"message": {"content": "a"}, "finish_reason": "stop"}]})
+    assert sorted(body["model"] for _, body in seen) == ["first", "second"]
+    assert seen[-1][0] - began >= 0.49
 
 
 def test_a_refusal_that_quotes_the_body_does_not_end_the_asking_for_token_ids(tmp_path):
-    bodies = question("a", max_tokens=-1), question("b")
+    bodies, seen = (question("a", max_tokens=-1), question("b")), []
     write_capture(tmp_path, *((f"r{n}", body, answered("a")) for n, body in enumerate(bodies)))
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Quoting) as server:
-        server.seen = []
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        replay("run", tmp_path, "--url", f"127.0.0.1:{server.server_port}", "--concurrency", "1")
-        server.shutdown()
-    assert server.seen == [True]
+    with serving(lambda body: body.get("max_tokens") == -1 and f"Invalid: {body}", seen) as server:
+        replay("run", tmp_path, "--url", server.url, "--concurrency", "1")
+    assert [body.get("return_token_ids") for _, body in seen] == [True]
 
 
 def test_a_replay_raises_a_low_limit_on_open_files(other, tmp_path):

@@ -16,10 +16,10 @@ from vlserve.messages import Crashed, Heartbeat, Refused
 
 T = TypeVar("T")
 
-HEARTBEAT_SECONDS = 0.1
-
 
 class Reporter(ABC, Generic[T]):
+    heartbeat_seconds = 0.1
+
     def __init__(self, channel: Channel[T]) -> None:
         self._channel = channel
         self._last_tick = time.monotonic()
@@ -47,18 +47,19 @@ class Reporter(ABC, Generic[T]):
             os._exit(2)
 
     def _tick(self) -> None:
-        if (now := time.monotonic()) - self._last_tick > HEARTBEAT_SECONDS:
+        if (now := time.monotonic()) - self._last_tick > self.heartbeat_seconds:
             self._last_tick = now
             self._channel.send(Heartbeat())
 
     def _crash(self, error: BaseException) -> NoReturn:
         """No clean-up: a spoilt device may hang in it, and nothing here is worth keeping."""
+        report = error.report if isinstance(error, RankFailed) else crash_report(error)
         with contextlib.suppress(OSError):
-            self._channel.send(error.report if isinstance(error, RankFailed) else last_words(error))
+            self._channel.send(report)
         os._exit(1)
 
 
-def last_words(error: BaseException) -> Crashed:
+def crash_report(error: BaseException) -> Crashed:
     summary = f"{type(error).__name__}: {error}".splitlines()[0]
     stack = "".join(traceback.format_exception(error))
     return Crashed(_encodable(summary), _encodable(stack))

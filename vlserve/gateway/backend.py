@@ -29,7 +29,7 @@ from vlserve.journal import bodies
 from vlserve.journal.bundle import Failure, write_bundle
 from vlserve.journal.manifest import server_manifest
 from vlserve.journal.records import Incident
-from vlserve.journal.retention import Shelf
+from vlserve.journal.retention import BundleStore
 from vlserve.messages import Load
 from vlserve.metrics import Metrics
 from vlserve.served import RemoteModel
@@ -67,7 +67,7 @@ class GatewayBackend(Backend):
         self.given_up = self._fleet.given_up
         self._options = options
         self._media = MediaScreen(settings, lambda kind: self.metrics.faults.labels(kind).inc())
-        self._shelf = Shelf(settings)
+        self._bundles = BundleStore(settings)
         self._backlog = Backlog(settings)
         self._placeholders: list[str] = []
         self._card: Json = {}
@@ -97,7 +97,7 @@ class GatewayBackend(Backend):
         self.metrics.since_progress.set_function(
             lambda: max(upstream.engine.watchdog.silence for upstream in upstreams)
         )
-        self._shelf.prune_regularly()
+        self._bundles.prune_regularly()
         if len(names := {str(u.engine.cards[0]["id"]) for u in upstreams if u.engine.cards}) > 1:
             log.warning("Requests go to any upstream, but these differ: %s.", ", ".join(names))
         if self._options.refuse_placeholders and not self._options.tokenizer:
@@ -208,7 +208,7 @@ class GatewayBackend(Backend):
             write_bundle(as_traffic(snapshot, manifest, failure, fault.output), folder)
 
         signature = "".join(fault.errors[-1:]).partition(":")[0]
-        bundle = await self._shelf.write(fault.kind, write, signature)
+        bundle = await self._bundles.write(fault.kind, write, signature)
         self.metrics.faults.labels(fault.kind).inc()
         name = bundle.name if bundle else None
         self.on_fault(Incident(kind=fault.kind, detail=failure.detail, time=when, bundle=name))

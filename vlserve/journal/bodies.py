@@ -75,7 +75,8 @@ def join(request: Request, read: Callable[[str], bytes]) -> dict[str, Any]:
     """A copy of the request's body, with each stored file in its place as a data URL."""
     body: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(request.body))
     for media in request.media:
-        holder(body, media.at)[media.at[-1]] = data_url(media.media_type, read(media.digest))
+        data = base64.b64encode(read(media.digest)).decode()
+        holder(body, media.at)[media.at[-1]] = f"data:{media.media_type};base64,{data}"
     return body
 
 
@@ -84,10 +85,6 @@ def holder(body: Any, at: Place) -> Any:
     for step in at[:-1]:
         body = body[step]
     return body
-
-
-def data_url(media_type: str, data: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 def _parse(body: bytes) -> Any:

@@ -29,7 +29,7 @@ Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Run = Annotated[tuple[Index, ...], Meta(min_length=1)]
 
 
-class Limits(Struct, frozen=True, kw_only=True):
+class Capacity(Struct, frozen=True, kw_only=True):
     """What the engine could hold."""
 
     num_blocks: Positive
@@ -55,7 +55,7 @@ class Failure(Struct, frozen=True, kw_only=True):
 
 
 class BundleManifest(Manifest, frozen=True, kw_only=True, tag="bundle"):
-    limits: Limits
+    limits: Capacity
     fault: Failure
 
 
@@ -222,8 +222,8 @@ def stored_spans(prompt: types.Prompt) -> tuple[Span, ...]:
     )
 
 
-def stored_limits(capacity: messages.Capacity) -> Limits:
-    return msgspec.convert(capacity, Limits, from_attributes=True)
+def stored_limits(capacity: messages.Capacity) -> Capacity:
+    return msgspec.convert(capacity, Capacity, from_attributes=True)
 
 
 def write_bundle(

@@ -30,7 +30,7 @@ WRITE_SECONDS = 5.0
 MAX_QUEUED_BYTES = 512 * MIB
 RETRY_SECONDS = 60.0
 
-Job = Callable[[SegmentWriter], None]
+Write = Callable[[SegmentWriter], None]
 
 
 class CaptureWriter:
@@ -42,8 +42,8 @@ class CaptureWriter:
         self._settings = settings
         self._checkpoint = checkpoint
         self._segments: SegmentWriter | None = None
-        self._jobs: queue.SimpleQueue[tuple[Job, int, asyncio.Future[None]] | None]
-        self._jobs = queue.SimpleQueue()
+        self._writes: queue.SimpleQueue[tuple[Write, int, asyncio.Future[None]] | None]
+        self._writes = queue.SimpleQueue()
         self._numbers = itertools.count(1)
         self._queued = 0
         self._stuck = False
@@ -97,10 +97,10 @@ class CaptureWriter:
     async def stop(self) -> None:
         await self.wait(self.enqueue(SegmentWriter.close, 0))
         self._segments = None
-        self._jobs.put(None)
+        self._writes.put(None)
 
-    def enqueue(self, job: Job, nbytes: int) -> asyncio.Future[None] | None:
-        """Jobs run in order. The future is done when this one has run or failed."""
+    def enqueue(self, write: Write, nbytes: int) -> asyncio.Future[None] | None:
+        """Writes run in order. The future is done when this one has run or failed."""
         if self._segments is None:
             return None
         if self._stuck or (self._queued and self._queued + nbytes > MAX_QUEUED_BYTES):
@@ -108,7 +108,7 @@ class CaptureWriter:
             return None
         self._queued += nbytes
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._jobs.put((job, nbytes, done))
+        self._writes.put((write, nbytes, done))
         return done
 
     async def wait(self, done: asyncio.Future[None] | None) -> None:
@@ -121,18 +121,18 @@ class CaptureWriter:
             logger.warning("Recording has stopped until the disk answers. Serving goes on.")
 
     def _work(self, segments: SegmentWriter, loop: asyncio.AbstractEventLoop) -> None:
-        while (item := self._jobs.get()) is not None:
+        while (item := self._writes.get()) is not None:
             self._run(item[0], segments)
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._finished, *item[1:])
             del item  # or an idle server would hold its last request
 
-    def _run(self, job: Job, segments: SegmentWriter) -> None:
+    def _run(self, write: Write, segments: SegmentWriter) -> None:
         if self._retry_at is not None and time.monotonic() < self._retry_at:
             self._dropped.inc()
             return
         try:
-            job(segments)
+            write(segments)
         except TooLarge:
             self._dropped.inc()
             logger.warning("A request is larger than --record-max-bytes, and is not recorded.")

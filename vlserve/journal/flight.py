@@ -1,4 +1,4 @@
-"""The flight recorder: recent steps and their sequences, kept for the day that the engine fails."""
+"""The flight recorder: recent steps and their sequences, from which a crash bundle is made."""
 
 import functools
 import time
@@ -14,7 +14,7 @@ from vlserve.journal import bodies, retention
 from vlserve.journal.bundle import write_bundle
 from vlserve.journal.manifest import server_manifest
 from vlserve.journal.records import Incident
-from vlserve.journal.snapshot import Decode, Snapshot, Tracked, TrackedStep, origin_size
+from vlserve.journal.snapshot import Decode, Snapshot, TrackedSequence, TrackedStep, origin_size
 from vlserve.journal.stacks import signature
 from vlserve.messages import Capacity, Fault, FinishReason, Step, Stepped, Submit
 from vlserve.spec import Checkpoint
@@ -44,14 +44,14 @@ class FlightRecorder:
         self._capacity: Capacity | None = None
         self._steps: deque[TrackedStep] = deque()
         self._in_flight: dict[int, TrackedStep] = {}
-        self._sequences: dict[int, Tracked] = {}
+        self._sequences: dict[int, TrackedSequence] = {}
         self._ended: OrderedDict[int, int] = OrderedDict()  # bytes by sequence, oldest first
-        self._shelf = retention.Shelf(settings)
+        self._bundles = retention.BundleStore(settings)
         self.nbytes = 0
 
     def started(self, capacity: Capacity) -> None:
         if self._on and self._capacity is None:
-            self._shelf.prune_regularly()
+            self._bundles.prune_regularly()
         self._capacity = capacity
         self._steps.clear()
         self._in_flight.clear()
@@ -69,7 +69,7 @@ class FlightRecorder:
         # The choices of one request come one after another, and it is measured once.
         latest = self._sequences.get(submit.seq - 1)
         size = latest.origin_bytes if latest and latest.origin is origin else origin_size(origin)
-        self._sequences[submit.seq] = Tracked(submit, origin, size, list(submit.output))
+        self._sequences[submit.seq] = TrackedSequence(submit, origin, size, list(submit.output))
 
     def taking(self, seq: int) -> None:
         if (sequence := self._sequences.get(seq)) is not None:
@@ -151,7 +151,7 @@ class FlightRecorder:
             self._decode,
         )
         writer = functools.partial(self._write, snapshot)
-        return await self._shelf.write(fault.kind, writer, signature(fault), known)
+        return await self._bundles.write(fault.kind, writer, signature(fault), known)
 
     def _write(self, snapshot: Snapshot, folder: Path) -> None:
         manifest = server_manifest(self._settings, self._checkpoint, snapshot.capacity.details)
@@ -164,7 +164,7 @@ class FlightRecorder:
             self.nbytes -= len(steps.popleft().packed)
         while True:
             full = self.nbytes > MAX_BYTES
-            if self._ended and self._is_spent(self._sequences[next(iter(self._ended))], full):
+            if self._ended and self._can_forget(self._sequences[next(iter(self._ended))], full):
                 seq, nbytes = self._ended.popitem(last=False)
                 del self._sequences[seq]
                 self.nbytes -= nbytes
@@ -173,7 +173,7 @@ class FlightRecorder:
             else:
                 return
 
-    def _is_spent(self, sequence: Tracked, full: bool) -> bool:
+    def _can_forget(self, sequence: TrackedSequence, full: bool) -> bool:
         if sequence.last_step is None:
             # It may be in a plan that is still on its way here, so it stays while there is room.
             passed = bool(self._steps) and self._steps[0].planned > (sequence.ended or 0.0)

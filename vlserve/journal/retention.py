@@ -1,7 +1,8 @@
 """Name crash bundles, and keep their number, size and age within bounds.
 
 A bundle's name ends with its fault's kind and a hash of its signature. Bundles with the same ending
-are twins. A flood of twins pushes out neither the only bundle of another fault nor a fresh one.
+are duplicates. However many there are, they push out neither the only bundle of another fault nor a
+fresh bundle, which is one that was written or named in an error recently.
 """
 
 import asyncio
@@ -29,9 +30,9 @@ MAX_TOTAL_BYTES = 2 * GIB
 MAX_AGE_SECONDS = 14 * 24 * 3600.0
 # A bundle that is still being written after this long was left by a server that was killed.
 MAX_PARTIAL_SECONDS = 3600.0
-# An error may have named a fresh bundle, and goes on doing so while its request is refused.
+# A bundle is fresh for this long after it was written, or after an error last named it.
 FRESH_SECONDS = 900.0
-NAMED = ".named"  # in a bundle, touched when a later fault goes by that bundle
+NAMED = ".named"  # a file in a bundle, touched when the bundle is given for a later fault
 
 _NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-([a-z_]+-[0-9a-f]{4})(\.partial)?")
 
@@ -44,7 +45,7 @@ class _Kept:
     fresh: bool
 
 
-class Shelf:
+class BundleStore:
     """The folder of bundles. Use it on the event loop; the disk is left to a thread."""
 
     def __init__(self, settings: Settings) -> None:
@@ -61,7 +62,7 @@ class Shelf:
         """A bundle of this fault, or None if bundles are off, or there is no room, or it failed.
 
         `writer` makes the folder that it is given. It is not called if the bundle `known` is still
-        there, or if a twin must do.
+        there, or if there is little room and the fault already has a fresh bundle.
         """
         fault = f"{kind}-{hashlib.sha256(signature.encode(errors='replace')).hexdigest()[:4]}"
         if not self._limit:
@@ -88,20 +89,20 @@ class Shelf:
             return _named(known)
         fresh = [kept for kept in self._survey() if kept.fresh]
         # Half of the room stays for faults that have no fresh bundle yet.
-        if not self._fits(fresh, share=0.5, more=1) and (twin := _latest(fresh, fault)):
-            return _named(twin)
+        if not self._fits(fresh, share=0.5, more=1) and (duplicate := _latest(fresh, fault)):
+            return _named(duplicate)
         files.make_folder(self._folder)
         writer(folder := self._folder / f"{files.stamp(time.time())}-{fault}")
         left = self._prune(new=folder)
         if folder.is_dir():
             return folder
-        if twin := _latest(left, fault):
-            return _named(twin)
+        if duplicate := _latest(left, fault):
+            return _named(duplicate)
         logger.warning("No crash bundle is kept: %s is full of fresh ones.", self._folder)
         return None
 
     def _prune(self, new: Path | None = None) -> list[_Kept]:
-        """Old twins go first, and a fault's only bundle goes only for another fault's first."""
+        """Old duplicates go first. A fault's only bundle gives way only to another fault's."""
         kept = self._survey()
         while len(kept) > 1 and not self._fits(kept):
             counts = Counter(bundle.fault for bundle in kept)

@@ -42,7 +42,7 @@ class TrackedStep:
 
 
 @dataclass(slots=True)
-class Tracked:
+class TrackedSequence:
     submit: Submit
     origin: Origin
     origin_bytes: int
@@ -63,7 +63,7 @@ class Tracked:
         tokens = len(self.output) + len(self.submit.params.prediction)
         return self.submit.prompt.nbytes + self.origin_bytes + 40 * tokens
 
-    def copy(self) -> "Tracked":
+    def copy(self) -> "TrackedSequence":
         return replace(self, output=list(self.output), admissions=list(self.admissions))
 
     def add_blocks(self, step: int, chunk: Chunk, oldest: int) -> None:
@@ -85,7 +85,7 @@ class Snapshot:
     fault: Fault
     capacity: Capacity
     steps: list[TrackedStep]
-    sequences: dict[int, Tracked]
+    sequences: dict[int, TrackedSequence]
     decode: Decode | None = None
     epoch: float = field(default_factory=lambda: time.time() - time.monotonic())
 
@@ -99,7 +99,7 @@ class Snapshot:
         limits = stored.stored_limits(self.capacity)
         described = stored.BundleManifest(**structs.asdict(manifest), limits=limits, fault=failure)
         bundle = stored.Bundle(described, fault.stack, {}, {}, {}, steps, {}, {})
-        requests: defaultdict[tuple[float, str], list[Tracked]] = defaultdict(list)
+        requests: defaultdict[tuple[float, str], list[TrackedSequence]] = defaultdict(list)
         for seq in sorted(seqs):
             tracked = self.sequences[seq]
             requests[tracked.origin.arrival, tracked.origin.request_id].append(tracked)
@@ -155,7 +155,9 @@ class Snapshot:
             non_finite=tracked.non_finite,
         )
 
-    def _add_request(self, bundle: stored.Bundle, key: str, siblings: list[Tracked]) -> None:
+    def _add_request(
+        self, bundle: stored.Bundle, key: str, siblings: list[TrackedSequence]
+    ) -> None:
         origin = siblings[0].origin
         request = Request(
             key=key,
@@ -189,13 +191,13 @@ class Snapshot:
         )
 
 
-def _end(siblings: list[Tracked]) -> End:
+def _end(siblings: list[TrackedSequence]) -> End:
     if all(tracked.finish_reason for tracked in siblings):
         return "answered"
     return "left" if all(tracked.ended is not None for tracked in siblings) else "cut"
 
 
-def _add_sequence(bundle: stored.Bundle, key: str | None, tracked: Tracked) -> None:
+def _add_sequence(bundle: stored.Bundle, key: str | None, tracked: TrackedSequence) -> None:
     submit = tracked.submit
     first = bundle.steps[0].index if bundle.steps else 0
     earlier = [cached for index, cached in tracked.admissions if index < first]

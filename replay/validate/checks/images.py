@@ -8,6 +8,7 @@ from typing import Any
 import pillow_heif
 from PIL import ExifTags, Image, ImageChops
 
+from replay.images import encode, image_part
 from replay.validate.likeness import control, look, require_alike
 from replay.validate.pictures import (
     BLACK,
@@ -18,9 +19,7 @@ from replay.validate.pictures import (
     declaring,
     decode,
     disc,
-    encode,
     flag,
-    link,
     other_flag,
     part,
 )
@@ -131,7 +130,7 @@ async def image_base64(probe: Probe) -> None:
         "unpadded": prefix + text.rstrip("="),
         "wrapped": prefix + base64.encodebytes(data).decode(),
     }
-    cases = {label: (link(url), flag()) for label, url in urls.items()}
+    cases = {label: (image_part(url, "low"), flag()) for label, url in urls.items()}
     await _require_shown(probe, cases, other_flag(), "not the same picture")
 
 
