@@ -12,10 +12,13 @@ from collections.abc import Sequence
 from multiprocessing.connection import wait
 from typing import Self
 
+import psutil
+
 from replay.crash.faults import Observed, place
 from replay.crash.schedule import Schedule
 from replay.crash.script import Script
 from replay.crash.worker import Began, Ended, Event, NonFinite, Reached, Stuck
+from vlserve import stack_dump
 from vlserve.channel import Channel
 from vlserve.children import describe_exit, import_path
 from vlserve.config import Settings
@@ -28,7 +31,6 @@ from vlserve.supervisor.watchdog import LONGEST_STEP
 # A pause in a known hang's place counts after this long, and this many times the longest good one.
 KNOWN_HANG_SECONDS = 0.4
 KNOWN_HANG_FACTOR = 3
-STACK_WAIT = 1.0
 EXIT_WAIT = 30.0
 
 
@@ -63,16 +65,13 @@ class _Child:
         """Those written since the last call: by a fatal signal, or now by the process `of`."""
         fd = self._stacks.fileno()
         if of is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(of, signal.SIGUSR1)
-            size, deadline = 0, time.monotonic() + STACK_WAIT
-            while (size == 0 or size != os.fstat(fd).st_size) and time.monotonic() < deadline:
-                size = os.fstat(fd).st_size
-                time.sleep(0.02)
-        text = os.pread(fd, 1 << 20, 0).decode(errors="replace")
-        os.ftruncate(fd, 0)
-        os.lseek(fd, 0, os.SEEK_SET)
-        return text
+            stack_dump.request(of)
+            deadline = time.monotonic() + stack_dump.WAIT_SECONDS
+            while not stack_dump.is_whole(fd) and time.monotonic() < deadline:
+                if self.process.poll() is not None or not psutil.pid_exists(of):
+                    break
+                time.sleep(0.01)
+        return stack_dump.take(fd)
 
     def kill(self) -> None:
         self.process.kill()

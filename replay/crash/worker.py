@@ -3,9 +3,7 @@
 On a CPU, each script runs in a fork of it, which may hang or die at no loss.
 """
 
-import faulthandler
 import os
-import signal
 import socket
 import sys
 from collections import deque
@@ -16,6 +14,7 @@ from msgspec import Struct
 
 from replay.crash.schedule import Playback, Schedule
 from replay.crash.script import Launch, Script
+from vlserve import stack_dump
 from vlserve.channel import Channel
 from vlserve.children import follow_parent
 from vlserve.engine.fork import prepare_to_fork
@@ -110,8 +109,7 @@ class _Worker(Reporter[Start | Script | Schedule]):
 
 def main(socket_fd: int, stacks_fd: int) -> NoReturn:
     follow_parent()
-    faulthandler.enable(stacks_fd)
-    faulthandler.register(signal.SIGUSR1, stacks_fd)
+    stack_dump.enable(stacks_fd)
     _Worker(Channel(socket.socket(fileno=socket_fd), Start | Script | Schedule)).run_to_the_end()
 
 
