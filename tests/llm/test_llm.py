@@ -1,6 +1,7 @@
 """The Python API, as a script uses it."""
 
 import io
+import json
 import signal
 import subprocess
 import sys
@@ -12,10 +13,13 @@ import psutil
 import pytest
 from PIL import Image
 
-from tests.support.chats import say, user
+from tests.support.chats import COMPLETIONS, say, user
 from tests.support.checkpoints import tiny
 from tests.support.server import FAULTY_FAKE, environment, wait_for
 from vlserve import LLM, RequestError, SamplingParams
+from vlserve.llm import bodies
+from vlserve.protocols.openai import read
+from vlserve.serving.sampling import Overrides
 
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 SHORT = SamplingParams(temperature=0, max_tokens=8)
@@ -104,15 +108,29 @@ def test_a_picture_gives_one_answer_however_it_is_passed(llm, tmp_path):
     assert texts(llm.generate(given, SHORT)) == same[:1]
 
 
+def test_a_pillow_part_keeps_its_options(llm):
+    part = {"type": "image_pil", "image_pil": PICTURE}
+    whole, small = llm.chat([user(part), user(part | {"min_pixels": 1, "max_pixels": 784})], SHORT)
+    assert len(small.prompt_token_ids) < len(whole.prompt_token_ids)
+
+
+def test_a_parameter_that_is_not_set_leaves_the_operators_default():
+    body = json.loads(bodies.completion("a", SamplingParams(), {}))
+    overrides = Overrides({"presence_penalty": 1.5, "frequency_penalty": 0.5, "temperature": 0.25})
+    got = overrides.apply(read(COMPLETIONS, body)).sampling
+    assert (got.presence_penalty, got.frequency_penalty, got.temperature) == (1.5, 0.5, 0.25)
+
+
 def test_a_video_is_taken_as_frames_or_as_one_array(llm):
     frames = [PICTURE, PICTURE.rotate(180)] * 2
     array = np.stack(frames)
     as_torch = array.transpose(0, 3, 1, 2).astype(np.float32), {"fps": 2.0}
     prompt = PLACEHOLDER.replace("image", "video")
-    inputs = [
-        {"prompt": prompt, "multi_modal_data": {"video": v}} for v in (frames, array, [as_torch])
-    ]
-    assert len(set(texts(llm.generate(inputs, SHORT)))) == 1
+    prompt = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
+    forms = frames, array, list(array), [array], [as_torch]
+    inputs = [{"prompt": prompt, "multi_modal_data": {"video": form}} for form in forms]
+    results = llm.generate(inputs, SHORT) + llm.chat(user({"type": "video", "video": array}), SHORT)
+    assert len(set(texts(results))) == 1
 
 
 def test_bad_inputs_and_an_engine_fault_lose_no_other_result(llm, folder):

@@ -1,6 +1,5 @@
 """From Python's objects to a request's body, so that both meet the same checks."""
 
-import base64
 import dataclasses
 import io
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from PIL.ExifTags import Base
 
 from vlserve.errors import invalid
 from vlserve.llm.params import SamplingParams
+from vlserve.multimodal.formats import data_url
 from vlserve.serving.request import Json
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
@@ -52,7 +52,8 @@ def _messages(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_messages(item) for item in value]
     if isinstance(value, Mapping) and "image_pil" in value:
-        return {"type": "image", "image": value["image_pil"]}
+        options = {name: item for name, item in value.items() if name != "image_pil"}
+        return options | {"type": "image", "image": value["image_pil"]}
     if isinstance(value, Mapping) and "content" in value:
         return {**value, "content": _messages(value["content"])}
     return value
@@ -63,18 +64,22 @@ def _items(kind: str, given: Any) -> list[Any]:
         return []
     if kind != "video":
         return list(given) if isinstance(given, list | tuple) else [given]
-    several = isinstance(given, list) and not any(isinstance(v, Image.Image) for v in given)
+    several = isinstance(given, list) and not any(map(_is_frame, given))
     return [_video(video) for video in (given if several else [given])]
 
 
+def _is_frame(value: Any) -> bool:
+    return isinstance(value, Image.Image) or getattr(value, "ndim", None) in (2, 3)
+
+
 def _video(video: Any) -> Any:
-    """A file, or frames: as pictures, or as one array with or without its metadata."""
-    if isinstance(video, tuple):
-        frames, about = video
-        times = np.asarray(about.get("frames_indices", range(len(frames)))) / about["fps"]
-        rate = (len(times) - 1) / np.ptp(times) if len(times) > 1 else about["fps"]
-        return {"url": _video(frames), "fps": float(rate)}
-    return list(np.asarray(video)) if hasattr(video, "__array__") else video
+    """vLLM takes frames in a pair with their metadata, which gives their rate."""
+    if not isinstance(video, tuple):
+        return video
+    frames, about = video
+    times = np.asarray(about.get("frames_indices", range(len(frames)))) / about["fps"]
+    rate = (len(times) - 1) / np.ptp(times) if len(times) > 1 else about["fps"]
+    return {"url": frames, "fps": float(rate)}
 
 
 def _encode(body: Json) -> bytes:
@@ -82,10 +87,10 @@ def _encode(body: Json) -> bytes:
 
 
 def _with_urls(value: Any) -> Any:
-    """Pictures, files' contents and paths become data URLs."""
+    """Pictures, files' contents and paths become data URLs, and a video's array a list of them."""
     if isinstance(value, Mapping):
         return {str(key): _with_urls(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) or getattr(value, "ndim", None) == 4:
         return [_with_urls(item) for item in value]
     if isinstance(value, np.generic):
         return value.item()
@@ -95,9 +100,7 @@ def _with_urls(value: Any) -> Any:
         value = _lossless(value)
     elif hasattr(value, "__array__"):
         value = _lossless(_picture(np.asarray(value)))
-    if isinstance(value, bytes):
-        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
-    return value
+    return data_url(value) if isinstance(value, bytes) else value
 
 
 def _picture(array: np.ndarray[Any, Any]) -> Image.Image:
