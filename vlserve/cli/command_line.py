@@ -1,6 +1,7 @@
 """Reads a command line the way vLLM does, and rewrites it as click reads one."""
 
 import difflib
+import json
 import re
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -8,6 +9,7 @@ from collections.abc import Collection, Sequence
 import click
 
 from vlserve.cli.foreign import FOREIGN, REFUSED, RENAMED, SHORT, VARIABLES
+from vlserve.cli.values import scalar
 
 _ATTACHED = re.compile(r"(-O|-cc|-sc)=?(.+)", re.DOTALL)  # -O3, -cc.mode=0
 
@@ -95,8 +97,9 @@ class CommandLine:
         elif option.name == "served_model_name":
             self._names = values
         else:
-            long = max(option.opts, key=len)
-            self._flags += [f"{long}={key}={v}" if key else f"{long}={v}" for v in values]
+            if key:
+                values = [json.dumps({key: scalar(value)}) for value in values]
+            self._flags += [f"{max(option.opts, key=len)}={value}" for value in values]
 
     def _take(self, most: int) -> list[str]:
         values: list[str] = []

@@ -104,14 +104,16 @@ def _mapping(text: str) -> dict[str, Any]:
         if text.lstrip().startswith("{"):
             return msgspec.json.decode(text, type=dict[str, Any])
         pairs = (pair.split("=", 1) for pair in text.split(","))
-        return {key.strip(): _scalar(value) for key, value in pairs}
+        return {key.strip(): scalar(value) for key, value in pairs}
     except (msgspec.DecodeError, ValueError):
         raise ValueError('a JSON object such as {"key": 1}, or key=1,other=2') from None
 
 
-def _scalar(text: str) -> Any:
+def scalar(text: str) -> Any:
+    """The value of one key of a mapping: JSON, `True` or `False`, or else the text itself."""
+    word = text.strip().lower()
     try:
-        return msgspec.json.decode(text.lower())
+        return msgspec.json.decode(word if word in ("true", "false", "null") else text)
     except msgspec.DecodeError:
         return text
 
