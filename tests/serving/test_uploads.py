@@ -36,6 +36,9 @@ def test_an_id_gives_the_answer_of_the_files_data(server):
     file_id, expected = upload(server, PDF), said(server, file_part(PDF))
     named = file_part(None, file_id=file_id)
     assert said(server, named) == expected
+    assert said(server, {"type": "input_file", "file_id": file_id}) == expected
+    alone = chat() | {"messages": [{"role": "user", "content": named}]}
+    assert server.client.chat.completions.create(**alone).choices[0].message.content == expected
     second = said(server, file_part(None, file_id=file_id, pages="2"))
     assert second == said(server, file_part(PDF, pages="2")) != expected
 

@@ -14,7 +14,7 @@ from vlserve.multimodal.attachment import Attachment, Kind
 from vlserve.multimodal.jobs import Header
 from vlserve.multimodal.loader import Loader, Visual, each, off_loop
 from vlserve.multimodal.options import Options
-from vlserve.prompt.conversation import FRAME_LIST, parse_part
+from vlserve.prompt.conversation import FRAME_LIST, content_parts, parse_part
 from vlserve.serving.request import Json
 
 # A conversation sends its images again with every turn.
@@ -102,7 +102,7 @@ def _media_parts(messages: Any) -> Iterator[tuple[Place, Json]]:
     """What is malformed, or of a type that we do not know, is left to the engine."""
     count = 0
     for row, message in enumerate(messages if isinstance(messages, list) else ()):
-        parts = _parts(message)
+        parts = content_parts(message)
         if (count := count + len(parts)) > limits.PARTS:
             raise invalid(f"There are more content parts than {limits.PARTS:,}.", "messages")
         for column, part in enumerate(parts):
@@ -111,11 +111,6 @@ def _media_parts(messages: Any) -> Iterator[tuple[Place, Json]]:
                 any(map(part.get, _HOLDERS)) or (part.get("type") in _TYPES and "uuid" not in part)
             ):
                 yield (row, column), part
-
-
-def _parts(message: Any) -> list[Any]:
-    content = message.get("content") if isinstance(message, dict) else None
-    return content if isinstance(content, list) else [content] if isinstance(content, dict) else []
 
 
 def _attachment(part: Json, at: Place) -> Attachment:
@@ -157,7 +152,7 @@ def _part(given: Json, item: Attachment, url: str | list[str]) -> Json:
 def _with_parts(body: Json, parts: dict[Place, list[Json]]) -> Json:
     messages = list(body["messages"])
     for row in {row for row, _ in parts}:
-        given = enumerate(_parts(messages[row]))
+        given = enumerate(content_parts(messages[row]))
         content = [new for column, part in given for new in parts.get((row, column), [part])]
         messages[row] = messages[row] | {"content": content}
     return body | {"messages": messages}

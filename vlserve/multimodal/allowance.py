@@ -12,6 +12,11 @@ class TooLarge(Exception):
     """A request's files together pass their limit."""
 
 
+def files_too_large(limit: int, param: str) -> ApiError:
+    message = f"the request's files pass the limit of {limit:,} bytes"
+    return ApiError(413, "request_too_large", message, param)
+
+
 @dataclass
 class Total:
     """Shared by all requests."""

@@ -12,9 +12,9 @@ from cachetools import LRUCache
 from msgspec import Struct
 
 from vlserve.config import Settings
-from vlserve.errors import ApiError, UsageError, invalid
+from vlserve.errors import UsageError, invalid
 from vlserve.multimodal import formats, jobs, limits, sources
-from vlserve.multimodal.allowance import Allowance, TooLarge, Total
+from vlserve.multimodal.allowance import Allowance, TooLarge, Total, files_too_large
 from vlserve.multimodal.attachment import Attachment
 from vlserve.multimodal.fetch import Fetcher
 from vlserve.multimodal.jobs import BadMedia, Header, Pages, Picture, Piece, Source
@@ -145,8 +145,7 @@ class Loader:
                 try:
                     files[url] = data = await self._bytes(url, allowance)
                 except TooLarge:
-                    message = f"the request's files pass the limit of {self._max_bytes:,} bytes"
-                    raise ApiError(413, "request_too_large", message, owners[url].param) from None
+                    raise files_too_large(self._max_bytes, owners[url].param) from None
             hashed = await off_loop(len(data) // _HASHING, lambda: hashlib.sha256(data))
             return File(data, hashed.digest())
 

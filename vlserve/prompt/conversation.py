@@ -30,7 +30,7 @@ _MEDIA_FIELDS: dict[str, tuple[Kind, str]] = {
     "video_url": ("video", "video_url"),
     "video": ("video", "video"),
 }
-_FILE_TYPES = ("file", "input_file")
+FILE_TYPES = ("file", "input_file")
 _FILE_FIELDS = ("file_data", "file_url", "file_id")
 _PAGES = re.compile(r"\s*([1-9][0-9]{0,8})\s*(-\s*([1-9][0-9]{0,8})?\s*)?")
 FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's form: JPEG frames, separated by commas
@@ -71,6 +71,12 @@ def parse_messages(messages: Any) -> list[Message]:
             f"{parts:,} content parts and tool calls; the limit is {limits.PARTS:,}", "messages"
         )
     return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def content_parts(message: Any) -> list[Any]:
+    """Of a message that has not been checked. One part may stand in the place of a list."""
+    content = message.get("content") if isinstance(message, dict) else None
+    return content if isinstance(content, list) else [content] if isinstance(content, dict) else []
 
 
 def attachments(messages: list[Message]) -> list[Attachment]:
@@ -150,7 +156,7 @@ def parse_part(part: Any, param: str) -> Text | Attachment:
     if len(present) > 1:
         raise invalid(f"{param} holds {' and '.join(present)}; send each as its own part", param)
     kind = _string(part, "type", param) or (present[0] if present else "text")
-    if kind in _FILE_TYPES:
+    if kind in FILE_TYPES:
         return _file(part, param)
     if kind in _MEDIA_FIELDS:
         return _attachment(part, *_MEDIA_FIELDS[kind], param)

@@ -8,6 +8,8 @@ from typing import Any, BinaryIO
 
 from vlserve.errors import ApiError, invalid
 from vlserve.multimodal import formats
+from vlserve.multimodal.allowance import files_too_large
+from vlserve.prompt.conversation import FILE_TYPES, content_parts
 from vlserve.serving.request import Chat, Json, Request
 from vlserve.supervisor.admission import Admission
 
@@ -50,8 +52,7 @@ class Uploads:
                 # Each mention counts: it is a copy in a body that is stored or forwarded.
                 left -= (size := os.fstat(file.fileno()).st_size)
                 if left < 0:
-                    message = f"the request's files pass the limit of {self._max_bytes:,} bytes"
-                    raise ApiError(413, "request_too_large", message, param)
+                    raise files_too_large(self._max_bytes, param)
                 held.enter_context(self._admission.hold_more(_COPIES * size, background))
                 if file_id not in urls:
                     urls[file_id] = await asyncio.to_thread(_data_url, file)
@@ -60,20 +61,22 @@ class Uploads:
 
 def _mentions(messages: list[Json]) -> Iterator[tuple[str, str]]:
     for i, message in enumerate(messages):
-        for j, part in enumerate(_parts(message)):
+        for j, part in enumerate(content_parts(message)):
             if file_id := _file_id(part):
                 yield f"messages[{i}].content[{j}].file.file_id", file_id
 
 
-def _parts(message: Json) -> list[Any]:
-    content = message.get("content")
-    return content if isinstance(content, list) else []
+def _file_fields(part: Any) -> Json:
+    """They are inside `file`, or beside `type`. The backend refuses a part that is malformed."""
+    if not isinstance(part, dict):
+        return {}
+    fields = part.get("file") or (part if part.get("type") in FILE_TYPES else None)
+    return fields if isinstance(fields, dict) else {}
 
 
 def _file_id(part: Any) -> str | None:
-    """A part that is wrong in another way is left for the backend to refuse."""
-    file = part.get("file") if isinstance(part, dict) else None
-    file_id = file.get("file_id") if isinstance(file, dict) and not file.get("file_data") else None
+    fields = _file_fields(part)
+    file_id = None if fields.get("file_data") else fields.get("file_id")
     return file_id if isinstance(file_id, str) else None
 
 
@@ -81,10 +84,16 @@ def _with_data(messages: list[Json], urls: dict[str, str]) -> list[Json]:
     def filled(part: Any) -> Any:
         if not (file_id := _file_id(part)):
             return part
-        file = {name: value for name, value in part["file"].items() if name != "file_id"}
-        return part | {"file": file | {"file_data": urls[file_id]}}
+        fields = _file_fields(part) | {"file_data": urls[file_id]}
+        del fields["file_id"]
+        return part | {"file": fields} if part.get("file") else fields
 
-    return [m | {"content": [*map(filled, _parts(m))]} if _parts(m) else m for m in messages]
+    return [
+        message | {"content": list(map(filled, parts))}
+        if (parts := content_parts(message))
+        else message
+        for message in messages
+    ]
 
 
 def _data_url(file: BinaryIO) -> str:
