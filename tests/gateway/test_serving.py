@@ -88,6 +88,16 @@ def test_messages_with_a_tool_call_and_a_count(calm):
     assert calm.anthropic.messages.count_tokens(**asking).input_tokens == 3
 
 
+def test_a_choice_ends_once_whatever_else_the_engines_chunks_say(calm):
+    before = calm.metric("vllm:request_success_total")
+    asked = Asked(calm, "[[loose]]", max_tokens=5)
+    assert asked.result == directly(calm.engine.url, asked.body)
+    assert calm.metric("vllm:request_success_total") == before + 1
+    asking = {"model": "m", "messages": [{"role": "user", "content": "[[loose]]"}], "max_tokens": 3}
+    with calm.anthropic.messages.stream(**asking, tools=[{"name": "say"}]) as stream:
+        assert stream.get_final_message().stop_reason == "tool_use"
+
+
 @pytest.mark.parametrize("include", [True, False])
 def test_reasoning_comes_under_both_names_unless_it_is_unwanted(calm, include):
     reply = calm.http.post(CHAT, json=chat("[[think]]", include_reasoning=include)).json()

@@ -18,6 +18,7 @@ runs sequences in steps, a few at a time, and has child processes that do not di
 
 `[[prefill:SECONDS]]` holds up every request for that long. An image of `--fatal-width` is `raise`.
 `[[think]]` makes the first three tokens reasoning, and with tools the answer calls the first.
+With `[[loose]]`, open chunks have the finish reason "", and the usage comes with a choice.
 """
 
 import argparse
@@ -71,6 +72,7 @@ class Sequence:
         self.end = self.start + (body.get("max_completion_tokens") or body.get("max_tokens") or 24)
         fault = FAULT.search(self.text)
         self.fault, self.fault_at = (fault[1], int(fault[2] or 0)) if fault else (None, 0)
+        self.loose = "[[loose]]" in self.text
         self.options = body.get("stream_options") or {}
 
     def token(self, position):
@@ -105,7 +107,7 @@ class Sequence:
             message |= {"content": None, "tool_calls": [self.call(text, whole, finish)]}
             finish = finish and "tool_calls"
         choice = {"message" if whole else "delta": message} if self.chat else {"text": text}
-        choice |= {"logprobs": None, "finish_reason": finish}
+        choice |= {"logprobs": None, "finish_reason": finish or ("" if self.loose else None)}
         if finish:
             choice["stop_reason" if ARGS.dialect == "vllm" else "matched_stop"] = None
         if self.body.get("return_token_ids") and not role:
@@ -129,7 +131,8 @@ class Sequence:
             send.event(self.reply([self.token(self.position - 1)], finish))
         if finish and stream:
             if self.options.get("include_usage"):
-                send.event(self.reply([], None) | {"choices": [], "usage": self.usage()})
+                last = {"provider": "someone"} if self.loose else {"choices": []}
+                send.event(self.reply([], None) | last | {"usage": self.usage()})
             send.end_stream()
         elif finish:
             tokens = [self.token(position) for position in range(self.start, self.end)]

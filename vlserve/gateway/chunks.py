@@ -43,7 +43,7 @@ def _deltas(reply: Json) -> list[Delta]:
             _text(message.get("content") or choice.get("text")),
             choice.get("token_ids") or (),
             _text(message.get("reasoning_content") or message.get("reasoning")),
-            finish=choice.get("finish_reason"),
+            finish=_text(choice.get("finish_reason")) or None,
         )
         if calls := message.get("tool_calls"):
             delta.calls = [_call(place, call) for place, call in enumerate(calls)]

@@ -43,6 +43,7 @@ class Relay(Ticket):
         # Of the attempt.
         self._resumed_at = 0
         self._held: list[Delta] = []  # a whole reply waits until nothing can make it start over
+        self._finished: set[int] = set()  # choices that the engine has ended
         self._usage: Usage | None = None
         self._echo = ""
 
@@ -74,7 +75,7 @@ class Relay(Ticket):
     async def attempt(self, upstream: Upstream, flight: Flight) -> None:
         if not self._delivered:
             self.position, self._stops = 0, self._own_stops(upstream.engine)
-        self._resumed_at, self._held, self._usage = self.position, [], None
+        self._resumed_at, self._held, self._finished, self._usage = self.position, [], set(), None
         if self.position and not self._delivered.prompt_tokens:
             await self._count_prompt(upstream)
         limit = self._request.sampling.max_tokens
@@ -110,8 +111,7 @@ class Relay(Ticket):
                 await self._read_stream(response, engine, flight)
             else:
                 self._take(await self._read_whole(response), engine, flight)
-        ended = {delta.index for delta in self._held if delta.finish} | self._delivered.finished
-        if len(ended) < self.choices:
+        if len(self._finished | self._delivered.finished) < self.choices:
             raise Broken("its answer ended without a finish reason")
 
     async def _read_whole(self, response: httpx.Response) -> bytes:
@@ -139,6 +139,9 @@ class Relay(Ticket):
         deltas, usage = chunks.read(reply, self._body)
         if any(delta.finish in ("abort", "error") for delta in deltas):
             raise ApiError(500, "upstream_error", "The engine gave up on this request.")
+        # Some engines name a choice again after its end, as in the chunk with the usage.
+        deltas = [delta for delta in deltas if delta.index not in self._finished]
+        self._finished.update(delta.index for delta in deltas if delta.finish)
         made = sum(map(_tokens, deltas))
         if usage is not None:
             self._usage = usage
