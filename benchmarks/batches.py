@@ -7,9 +7,8 @@ throughput  The same requests as a batch and sent live, turn about, on SmolVLM-2
 latency     A live request's time to first token, idle and beside a batch, on SmolVLM-256M.
 """
 
-import base64
 import contextlib
-import io
+import functools
 import itertools
 import random
 import statistics
@@ -21,8 +20,10 @@ import click
 import psutil
 from PIL import Image
 
+from benchmarks.processes import process_tree
 from tests.support.batches import CHAT, FINAL, jsonl, line
 from tests.support.checkpoints import tiny
+from tests.support.media import image_part
 from tests.support.server import FAKE, SMOLVLM, Server
 
 WORDS = "page invoice total date amount name street city order number tax paid due item".split()  # noqa: SIM905
@@ -34,22 +35,11 @@ def words(count):
 
 
 def image_question(side, detail="low"):
-    file = io.BytesIO()
-    Image.frombytes("L", (side, side), rng.randbytes(side * side)).save(file, "PNG")
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-    image = {"type": "image_url", "image_url": {"url": url, "detail": detail}}
-    return [image, {"type": "text", "text": "Read this."}]
+    image = Image.frombytes("L", (side, side), rng.randbytes(side * side))
+    return [image_part(image, detail=detail), {"type": "text", "text": "Read this."}]
 
 
-@contextlib.contextmanager
-def serving(*arguments, **options):
-    """A server that keeps its log to itself."""
-    with contextlib.ExitStack() as stack:
-        try:
-            yield stack.enter_context(Server(*arguments, **options))
-        finally:
-            with contextlib.redirect_stdout(None):
-                stack.close()
+serving = functools.partial(Server, show_log=False)
 
 
 def submit(server, file):
@@ -67,9 +57,8 @@ def follow(server, batch, pause):
 
 def spent(server):
     """Resident bytes and CPU seconds, of all the server's processes."""
-    root = psutil.Process(server.pid)
     memory = seconds = 0
-    for process in [root, *root.children(recursive=True)]:
+    for process in process_tree(server.pid):
         with contextlib.suppress(psutil.NoSuchProcess):
             memory += process.memory_info().rss
             seconds += sum(process.cpu_times()[:4])

@@ -40,13 +40,12 @@ def main(model, fake, bugs, requests, repeats, watchdog_timeout):
         names = BUGS[bug]
         with tempfile.TemporaryDirectory() as folder:
             flags = ("--data-dir", folder, "--watchdog-timeout", watchdog_timeout)
-            with Server(model or tiny("idefics3"), *flags, runner=runner) as server:
+            with Server(model or tiny("idefics3"), *flags, runner=runner, show_log=False) as server:
                 bundle = bury(server, *names, requests)
                 restarts = server.health()["restarts"]
                 for name, body in (*culprit_bodies(*names).items(),) * 2:
                     assert post(server, body, name).status_code == 200
                 assert server.health()["restarts"] == restarts, "one request alone set it off"
-                server.log = str
             runs = [replay(runner, "crash", bundle) for _ in range(repeats)]
             right = sum(
                 r["fault"] == bug and sorted(r["request_ids"]) == list(names) for r, _ in runs

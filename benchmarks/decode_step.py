@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from benchmarks.limits import seconds
+from benchmarks.processes import cpu_seconds, process_tree
 from tests.support import engines
 from tests.support.server import SMOLVLM, Server
 from vlserve.checkpoint import load_checkpoint
@@ -38,10 +39,6 @@ def engine_parts(runner, spent, count, tokens):
     total = seconds(lambda: driver.run(*((Prompt((100 + i,)), params) for i in range(count))))
     parts = spent["kernels"], spent["runner"] - spent["kernels"], total - spent["runner"]
     return [part / len(driver.steps) for part in parts]
-
-
-def cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def served(server, count, tokens):
@@ -81,8 +78,7 @@ def main():
                 f"the last two are {(scheduler + front_end) / step:.1%} of the step and "
                 f"{(scheduler + front_end / cores) / step:.1%} of the cores' time"
             )
-        process = psutil.Process(server.pid)
-        processes = [process, *process.children(recursive=True)]
+        processes = process_tree(server.pid)
         time.sleep(0.5)
         before = cpu_seconds(processes)
         time.sleep(IDLE_SECONDS)

@@ -18,6 +18,7 @@ import psutil
 import pypdfium2
 from PIL import ImageDraw
 
+from benchmarks.processes import is_media_worker, process_tree
 from replay.bench import pdf
 from replay.bench.pages import pages
 from replay.images import encode
@@ -66,10 +67,9 @@ def peaks(command):
         while process.poll() is None:
             now = Counter()
             with suppress(psutil.Error):
-                for each in [process, *process.children(recursive=True)]:
-                    worker = "vlserve.multimodal.worker" in each.cmdline()
-                    kind = "command" if each is process else "workers" if worker else "engine"
-                    now[kind] += each.memory_info().rss
+                for each in process_tree(process.pid):
+                    child = "workers" if is_media_worker(each) else "engine"
+                    now["command" if each.pid == process.pid else child] += each.memory_info().rss
             most |= Counter(all=now.total()) + now
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.1)

@@ -10,8 +10,8 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import click
-import psutil
 
+from benchmarks.processes import main_thread_seconds, peak_bytes, reset_peak, resident_bytes
 from tests.support import fake_runner
 from tests.support.chats import CHAT, raw_post, user
 from tests.support.server import SMOLVLM, Server
@@ -39,12 +39,6 @@ class Sleeper:
         return self.results.popleft()
 
 
-def cpu_seconds(pid: int) -> float:
-    """The main thread's, from the scheduler's own clock: psutil's ticks are 10 ms."""
-    with open(f"/proc/{pid}/schedstat") as file:
-        return int(file.read().split()[0]) / 1e9
-
-
 def per_step(server: Server, streams: int) -> None:
     def read(_: int) -> None:
         body = {"messages": user("Go."), "max_tokens": STEPS, "stream": True, "stop": ["User:"]}
@@ -55,12 +49,11 @@ def per_step(server: Server, streams: int) -> None:
                 tail = tail[-10:] + connection.recv(1 << 20)
 
     pids = server.pid, server.health()["engine_pid"]
-    before = [cpu_seconds(pid) for pid in pids]
+    before = [main_thread_seconds(pid) for pid in pids]
     with ThreadPoolExecutor(streams) as pool:
         list(pool.map(read, range(streams)))
-    front, engine = (
-        (cpu_seconds(pid) - start) / STEPS for pid, start in zip(pids, before, strict=True)
-    )
+    after = [main_thread_seconds(pid) for pid in pids]
+    front, engine = ((end - start) / STEPS for start, end in zip(before, after, strict=True))
     click.echo(
         f"{streams:2} streams: front end {front * 1e6:.0f} us a step, engine loop and scheduler "
         f"{engine * 1e6:.0f} us: {(front + engine) / STEP_SECONDS:.1%} of a 6 ms step"
@@ -68,10 +61,8 @@ def per_step(server: Server, streams: int) -> None:
 
 
 def one_body(server: Server, name: str, body: bytes) -> None:
-    process, done = psutil.Process(server.pid), threading.Event()
-    rest, waits = process.memory_info().rss, [0.0]
-    with open(f"/proc/{server.pid}/clear_refs", "w") as file:
-        file.write("5")  # resets the peak
+    rest, waits, done = resident_bytes(server.pid), [0.0], threading.Event()
+    reset_peak(server.pid)
 
     def probe() -> None:
         while not done.wait(0.002):
@@ -87,11 +78,10 @@ def one_body(server: Server, name: str, body: bytes) -> None:
     seconds = time.perf_counter() - began
     done.set()
     prober.join()
-    with open(f"/proc/{server.pid}/status") as file:
-        peak = next(int(line.split()[1]) for line in file if line.startswith("VmHWM")) * 1024
+    peak, after = peak_bytes(server.pid) - rest, resident_bytes(server.pid) - rest
     click.echo(
-        f"{name:34} {status} in {seconds:.2f} s, peak +{(peak - rest) / MIB:.0f} MiB, then "
-        f"+{(process.memory_info().rss - rest) / MIB:.0f}; /health within {max(waits) * 1e3:.0f} ms"
+        f"{name:34} {status} in {seconds:.2f} s, peak +{peak / MIB:.0f} MiB, then "
+        f"+{after / MIB:.0f}; /health within {max(waits) * 1e3:.0f} ms"
     )
 
 

@@ -21,6 +21,7 @@ from collections import Counter
 from PIL import ExifTags, Image, ImageCms
 
 from tests.support import media
+from tests.support.chats import CHAT, COMPLETIONS
 from tests.support.checkpoints import tiny
 from tests.support.server import Server
 from vlserve.checkpoint import load_checkpoint
@@ -30,7 +31,6 @@ from vlserve.protocols.openai import read
 from vlserve.serving import body as wire
 from vlserve.serving.prepare import Preparer
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 FAMILIES = ("qwen3_vl", "idefics3")
 CONTEXT = 1024
 HANG_SECONDS = 150
@@ -62,7 +62,7 @@ def images():
     profile = profile.replace("sRGB".encode("utf-16-be"), "Wide".encode("utf-16-be"))
     frames = {"save_all": True, "append_images": [media.noise(24, 16)]}
     extras = [{}, {"exif": exif.tobytes()}, {"icc_profile": profile}]
-    files = [
+    return [
         media.encode(picture.convert(mode), kind, **options)
         for kind, modes, more in [
             ("JPEG", "RGB L CMYK", [{"progressive": True}]),
@@ -77,7 +77,6 @@ def images():
         for mode in modes.split()
         for options in extras + more
     ]
-    return files
 
 
 @functools.cache
@@ -203,11 +202,8 @@ def over_http(server, route, raw):
     reply = server.http.post(route, content=raw, timeout=HANG_SECONDS)
     if reply.status_code != 200:
         assert reply.json()["error"]["message"]
-    return (
-        500
-        if reply.status_code == 200 and '\ndata: {"error"' in f"\n{reply.text}"
-        else reply.status_code
-    )
+    failed_midway = reply.status_code == 200 and '\ndata: {"error"' in f"\n{reply.text}"
+    return 500 if failed_midway else reply.status_code
 
 
 async def run(numbers, server):

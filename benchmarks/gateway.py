@@ -21,7 +21,7 @@ import psutil
 import uvloop
 from PIL import Image
 
-from benchmarks.front_end import cpu_seconds
+from benchmarks.processes import main_thread_seconds
 from tests.support.server import ROOT, Server
 from tests.support.upstreams import StandIn, gateway
 from vlserve.multimodal.formats import data_url
@@ -87,14 +87,14 @@ async def delay(urls: list[str], label: str, body_of: Callable[[int], bytes], tu
 
 async def throughput(engine_url: str, server: Server, tokens: int, rounds: int) -> None:
     speeds: dict[str, list[float]] = {engine_url: [], server.url: []}
-    before = cpu_seconds(server.pid)
+    before = main_thread_seconds(server.pid)
     for turn in range(2 * rounds):
         url = list(speeds)[turn % 4 in (1, 2)]
         bodies = [chat(f"Tell story {turn}.{n}.", tokens, stream=True) for n in range(STREAMS)]
         began = time.perf_counter()
         await asyncio.gather(*(post(url, body) for body in bodies))
         speeds[url].append(STREAMS * tokens / (time.perf_counter() - began))
-    each = (cpu_seconds(server.pid) - before) / (rounds * STREAMS * tokens)
+    each = (main_thread_seconds(server.pid) - before) / (rounds * STREAMS * tokens)
     direct, through = map(statistics.median, speeds.values())
     click.echo(
         f"{STREAMS} streams: {through:.0f} tokens/s of {direct:.0f} ({through / direct:.1%}), "

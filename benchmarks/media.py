@@ -10,17 +10,15 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
-import psutil
 from PIL import Image
 
+from benchmarks.processes import media_workers, peak_bytes, reset_peak, resident_bytes
+from tests.support.chats import CHAT
 from tests.support.checkpoints import tiny
 from tests.support.media import Host, encode, header_only, image_part, noise, turn
 from tests.support.server import FAKE, SMOLVLM, Server
-
-CHAT = "/v1/chat/completions"
 
 
 def body(*parts, **fields):
@@ -28,26 +26,21 @@ def body(*parts, **fields):
 
 
 def front_end(server):
-    """The server's process and its image workers."""
-    process = psutil.Process(server.pid)
-    return [process, *(c for c in process.children() if "vlserve.multimodal.worker" in c.cmdline())]
-
-
-def megabytes(process, field):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+    """The ids of the server's process and its media workers."""
+    return [server.pid, *(worker.pid for worker in media_workers(server.pid))]
 
 
 def cost(server, raw, route=CHAT):
-    """The reply, its seconds, and the processes' peak memory above what they held before."""
+    """The reply, its seconds, and the processes' peak memory above what they held before, in MB."""
     before = {}
-    for process in front_end(server):
-        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
-        before[process] = megabytes(process, "VmRSS")
+    for pid in front_end(server):
+        reset_peak(pid)
+        before[pid] = resident_bytes(pid)
     started = time.perf_counter()
     reply = server.http.post(route, content=raw)
     seconds = time.perf_counter() - started
-    return reply, seconds, sum(megabytes(p, "VmHWM") - before.get(p, 0) for p in front_end(server))
+    added = sum(peak_bytes(pid) - before.get(pid, 0) for pid in front_end(server))
+    return reply, seconds, added / 1e6
 
 
 def warm(server):
@@ -124,7 +117,7 @@ def memory():
             parts = [image_part(noise(16, 16, seed), min_pixels=448 * 448) for seed in seeds]
             server.http.post(CHAT, content=body(*parts)).raise_for_status()
             if (first + 10) % 1000 == 0:
-                held = sum(megabytes(process, "VmRSS") for process in front_end(server))
+                held = sum(map(resident_bytes, front_end(server))) / 1e6
                 print(f"{first + 10} images: {held:.0f} MB")
 
 

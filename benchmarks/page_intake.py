@@ -20,6 +20,7 @@ from benchmarks.front_end import Sleeper
 from benchmarks.gpu.model import write_checkpoint
 from benchmarks.gpu.pages import bodies
 from benchmarks.gpu.work import workloads
+from benchmarks.processes import cpu_seconds, media_workers
 from tests.support.chats import raw_post, user
 from tests.support.server import Server
 
@@ -36,16 +37,14 @@ class FastGpu(Sleeper):
         self.capacity = structs.replace(self.capacity, draft_rows=0, **roomy)
 
 
-def cpu_seconds(server: Server) -> tuple[float, float]:
-    """Of all the front end's threads, and of the media workers."""
-    front = psutil.Process(server.pid)
-    workers = [p for p in front.children() if "vlserve.multimodal.worker" in p.cmdline()]
-    return sum(front.cpu_times()[:2]), sum(sum(p.cpu_times()[:2]) for p in workers)
+def spent(server: Server) -> tuple[float, float]:
+    """The CPU seconds of the front end, and of the media workers."""
+    return cpu_seconds([psutil.Process(server.pid)]), cpu_seconds(media_workers(server.pid))
 
 
 def offer(server: Server, requests: list[bytes], rate: float) -> tuple[float, float, float]:
     """The seconds until all are answered, and the CPU seconds of the front end and the workers."""
-    before, began, tails, sent = cpu_seconds(server), time.perf_counter(), {}, 0
+    before, began, tails, sent = spent(server), time.perf_counter(), {}, 0
     while tails or sent < len(requests):
         while sent < min(len(requests), 1 + (time.perf_counter() - began) * rate):
             connection = raw_post(server.url, requests[sent])
@@ -59,7 +58,7 @@ def offer(server: Server, requests: list[bytes], rate: float) -> tuple[float, fl
                 if b"[DONE]" in tail:
                     connection.close()
                     del tails[connection]
-    front, workers = (now - then for now, then in zip(cpu_seconds(server), before, strict=True))
+    front, workers = (now - then for now, then in zip(spent(server), before, strict=True))
     return time.perf_counter() - began, front, workers
 
 

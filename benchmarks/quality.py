@@ -7,8 +7,6 @@ transformers in float32. transformers in bfloat16 is the yardstick.
 
 import argparse
 import asyncio
-import base64
-import io
 import os
 
 import numpy as np
@@ -19,6 +17,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 from tests.support import engines
+from tests.support.media import image_part, turn
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import DEFAULT_MODEL, Settings
 from vlserve.kernels import cpu
@@ -44,11 +43,7 @@ FORMATS = {
 
 
 def message(photo: np.ndarray, question: str, detail: str = "auto") -> dict:
-    file = io.BytesIO()
-    Image.fromarray(photo).save(file, "PNG")
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-    image = {"type": "image_url", "image_url": {"url": url, "detail": detail}}
-    return {"role": "user", "content": [image, {"type": "text", "text": question}]}
+    return turn("user", image_part(Image.fromarray(photo), detail=detail), question)
 
 
 async def build_prompts(checkpoint, detail):

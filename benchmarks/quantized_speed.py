@@ -6,11 +6,9 @@ its own, which takes 14 GB. As in the published ones, only the decoder's layers 
 
 import argparse
 import contextlib
-import json
 import math
 import multiprocessing
-import re
-import shutil
+import os
 import statistics
 import tempfile
 import time
@@ -21,8 +19,9 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.limits import seconds
+from benchmarks.processes import peak_bytes, resident_bytes
+from benchmarks.restart import shapes_of_2b
 from tests.support import engines
-from tests.support.checkpoints import tiny
 from vlserve.checkpoint import describe, load_checkpoint
 from vlserve.config import MIB
 from vlserve.kernels.quantized import FP8
@@ -32,16 +31,6 @@ from vlserve.models import build_model
 from vlserve.resources import usable_cores
 from vlserve.types import Prompt, SamplingParams
 
-SHAPES = {
-    "vocab_size": 151936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_attention_heads": 12,
-    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
-    "tie_word_embeddings": True,
-    "torch_dtype": "bfloat16",
-}
-TOWER = {"embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16, "hidden_size": 1536}
 GROUP = 128
 STORED = {
     "bfloat16": None,
@@ -91,11 +80,7 @@ def stored_tensors(name, shape, stored):
 
 
 def write(folder, stored, layers):
-    shutil.copytree(tiny("qwen2_vl"), folder)
-    config = engines.tiny_config("qwen2_vl") | SHAPES | {"num_hidden_layers": layers}
-    config["vision_config"] |= TOWER | {"depth": layers + 4}
-    config["quantization_config"] = STORED[stored]
-    (folder / "config.json").write_text(json.dumps(config))
+    shapes_of_2b(folder, layers, quantization_config=STORED[stored])
     listing, tensors = Listing(), {}
     build_model(describe(stored, folder), listing)
     for name, shape in listing.shapes.items():
@@ -103,14 +88,9 @@ def write(folder, stored, layers):
     save_file(tensors, folder / "model.safetensors")
 
 
-def resident(field):
-    """In GB."""
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 976563
-
-
 def load(folder, quantization, threads):
     """In a worker, which keeps the model."""
-    began, before = time.perf_counter(), resident("VmRSS")
+    began, before = time.perf_counter(), resident_bytes(os.getpid())
     runner = engines.load(
         load_checkpoint(str(folder)),
         dtype="auto",
@@ -121,7 +101,7 @@ def load(folder, quantization, threads):
         speculative_decoding=False,
     )
     LOADED.append(runner)
-    kept, peak = resident("VmRSS") - before, resident("VmHWM") - before
+    kept, peak = ((read(os.getpid()) - before) / 1e9 for read in (resident_bytes, peak_bytes))
     return f"{kept:.2f} GB, peak {peak:.2f} GB, loaded in {time.perf_counter() - began:.0f} s"
 
 

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import click
 import psutil
 
+from benchmarks.processes import cpu_seconds
 from tests.support.media import image_part, noise, turn
 from tests.support.planted import post
 from tests.support.server import SMOLVLM, Server
@@ -34,12 +35,12 @@ def round_of(number):
 
 def timed(server, bodies):
     """Seconds of wall time, and of the front end's CPU."""
-    process = psutil.Process(server.pid)
-    wall, cpu = time.monotonic(), sum(process.cpu_times()[:2])
+    front_end = [psutil.Process(server.pid)]
+    wall, cpu = time.monotonic(), cpu_seconds(front_end)
     with ThreadPoolExecutor(STREAMS) as pool:
         for reply in pool.map(lambda body: post(server, body, "timed"), bodies):
             assert '"finish_reason":"length"' in reply.text, reply.text
-    return time.monotonic() - wall, sum(process.cpu_times()[:2]) - cpu
+    return time.monotonic() - wall, cpu_seconds(front_end) - cpu
 
 
 @click.command(help=__doc__)
@@ -47,8 +48,8 @@ def timed(server, bodies):
 def main(rounds):
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(SMOLVLM, "--max-crash-bundles", "0", wait=False) as off,
-        Server(SMOLVLM, "--record", folder) as on,
+        Server(SMOLVLM, "--max-crash-bundles", "0", wait=False, show_log=False) as off,
+        Server(SMOLVLM, "--record", folder, show_log=False) as on,
     ):
         off.wait_ready()
         times = {off: [], on: []}
@@ -56,7 +57,6 @@ def main(rounds):
             bodies = round_of(number)
             for server in (off, on) if number % 2 else (on, off):
                 times[server].append(timed(server, bodies))
-        off.log = on.log = str
     walls, cpus = {}, {}
     for name, server in (("off", off), ("on", on)):
         walls[name], cpus[name] = zip(*times[server][1:], strict=True)

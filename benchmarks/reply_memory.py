@@ -5,18 +5,14 @@ The model is the tests' fake one, which draws tokens faster than the front end c
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import click
 
+from benchmarks.processes import peak_bytes, resident_bytes
 from tests.support.chats import CHAT, user
 from tests.support.checkpoints import tiny
 from tests.support.server import FAKE, Server
-
-
-def mebibytes(server: Server, field: str) -> float:
-    lines = Path(f"/proc/{server.pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+from vlserve.config import MIB
 
 
 def reply_size(server: Server, choices: int, tokens: int) -> int:
@@ -32,7 +28,7 @@ def main(choices: int, tokens: int) -> None:
     flags = ("--kv-cache-memory-bytes", "64M")
     with Server(tiny("llama"), *flags, runner=FAKE, show_log=False) as server:
         reply_size(server, 1, 8)
-        before, longest = mebibytes(server, "VmRSS"), 0.0
+        before, longest = resident_bytes(server.pid), 0.0
         with ThreadPoolExecutor(1) as pool:
             reply = pool.submit(reply_size, server, choices, tokens)
             while not reply.done():
@@ -40,7 +36,7 @@ def main(choices: int, tokens: int) -> None:
                 server.http.get("/live").raise_for_status()
                 longest = max(longest, time.monotonic() - began)
                 time.sleep(0.02)
-        size, taken = reply.result() / 2**20, mebibytes(server, "VmHWM") - before
+        size, taken = reply.result() / MIB, (peak_bytes(server.pid) - before) / MIB
     click.echo(f"a reply of {size:.0f} MiB took {taken:.0f} MiB, {taken / size:.2f} times its size")
     click.echo(f"/live waited for {longest:.2f} s at most")
 

@@ -12,15 +12,14 @@ import time
 from pathlib import Path
 
 import click
-import psutil
 
+from benchmarks.processes import process_tree
 from tests.support.checkpoints import tiny
 from tests.support.server import Server
 
 DECODER = {
     "hidden_size": 1536,
     "intermediate_size": 8960,
-    "num_hidden_layers": 28,
     "num_attention_heads": 12,
     "num_key_value_heads": 2,
     "vocab_size": 151_936,
@@ -29,13 +28,15 @@ DECODER = {
     "max_position_embeddings": 32_768,
     "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
 }
-TOWER = {"depth": 32, "embed_dim": 1280, "num_heads": 16, "mlp_ratio": 4, "hidden_size": 1536}
+TOWER = {"embed_dim": 1280, "num_heads": 16, "mlp_ratio": 4, "hidden_size": 1536}
 
 
-def shapes_of_2b(folder: Path) -> Path:
+def shapes_of_2b(folder: Path, layers: int = 28, **fields: object) -> Path:
+    """A checkpoint of Qwen2-VL-2B's shapes, without weights. `fields` are added to its config."""
     shutil.copytree(tiny("qwen2_vl"), folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     config = json.loads((folder / "config.json").read_text()) | DECODER
-    config["vision_config"] |= TOWER
+    config |= {"num_hidden_layers": layers, **fields}
+    config["vision_config"] |= TOWER | {"depth": layers + 4}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -48,8 +49,7 @@ def seconds_to_answer(server: Server) -> float:
 
 def mebibytes(server: Server) -> int:
     """Of all its processes, with a shared page counted once."""
-    front = psutil.Process(server.pid)
-    return sum(p.memory_full_info().pss for p in (front, *front.children(recursive=True))) >> 20
+    return sum(p.memory_full_info().pss for p in process_tree(server.pid)) >> 20
 
 
 @click.command(help=__doc__)

@@ -14,7 +14,7 @@ import skimage.data
 from PIL import Image
 from pydantic import BaseModel, Field, ValidationError
 
-from tests.support.chats import image_part, user
+from tests.support.chats import jpeg_part, user
 from tests.support.server import SMOLVLM, Server
 
 
@@ -29,7 +29,7 @@ class Sighting(BaseModel):
 @click.option("--requests", default=100, show_default=True)
 @click.option("--streams", default=10, show_default=True)
 def main(requests: int, streams: int) -> None:
-    cat = image_part(Image.fromarray(skimage.data.chelsea()), detail="low")
+    cat = jpeg_part(Image.fromarray(skimage.data.chelsea()), detail="low")
     common = {
         "model": SMOLVLM,
         "messages": user(cat, "Describe the animal in JSON."),

@@ -7,16 +7,15 @@ import argparse
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
-import psutil
 import skimage.data
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.limits import seconds
+from benchmarks.processes import peak_bytes, process_tree
 from benchmarks.quality import message
 from tests.support.server import SMOLVLM, Server
 from vlserve.kernels import cpu
@@ -73,9 +72,7 @@ def photo(server, peer, number):
 
 def peak_memory(pid):
     """The sum of the peaks of a process and its descendants, in MiB."""
-    processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)
-    return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
+    return sum(peak_bytes(process.pid) for process in process_tree(pid)) / 2**20
 
 
 def medians(rounds):

@@ -1,7 +1,5 @@
 """Document pages through the real HTTP server, which streams its answers."""
 
-import base64
-import io
 import json
 import os
 import statistics
@@ -18,6 +16,7 @@ from benchmarks.gpu.model import PIXELS_PER_TOKEN
 from benchmarks.gpu.parts import Row
 from benchmarks.gpu.work import Work
 from replay.bench.pages import pages
+from replay.images import data_url
 from tests.support.server import Server
 from vlserve.config import Settings
 
@@ -38,12 +37,8 @@ def bodies(work: Work, **fields: Any) -> Iterator[bytes]:
     size = tuple(PIXELS_PER_TOKEN * tokens for tokens in reversed(work.image))
     for page in cycle([page.image().resize(size) for page in islice(pages(), 3)]):
         page.paste(Image.frombytes("RGB", (16, 16), os.urandom(3 * 16 * 16)))
-        page.save(file := io.BytesIO(), "JPEG", quality=85)
-        url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
-        content = [
-            {"type": "image_url", "image_url": {"url": url}},
-            {"type": "text", "text": "Read this."},
-        ]
+        image = {"type": "image_url", "image_url": {"url": data_url(page, "JPEG", quality=85)}}
+        content = [image, {"type": "text", "text": "Read this."}]
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": work.output}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         yield json.dumps(body | fields).encode()

@@ -10,7 +10,7 @@ import skimage.data
 from PIL import Image
 
 from tests.support import other_clients
-from tests.support.chats import image_part, user
+from tests.support.chats import jpeg_part, user
 from tests.support.other_clients import Animal
 from tests.support.server import ROOT, SMOLVLM, Server
 
@@ -25,7 +25,7 @@ def smolvlm():
 
 @pytest.fixture(scope="module")
 def question():
-    cat = image_part(Image.fromarray(skimage.data.chelsea()), detail="low")
+    cat = jpeg_part(Image.fromarray(skimage.data.chelsea()), detail="low")
     return user(cat, "What animal is this?")
 
 

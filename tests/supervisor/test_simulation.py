@@ -81,24 +81,6 @@ def a_restart_repeats_the_last_token(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    "plant",
-    [
-        keys_ignore_images,
-        blocks_are_published_before_their_step_succeeds,
-        rejected_drafts_count_as_computed,
-        preemption_leaks_a_block,
-        a_cache_hit_takes_no_ownership,
-        a_restart_repeats_the_last_token,
-    ],
-)
-def test_the_simulation_finds_a_planted_bug(plant, monkeypatch):
-    plant(monkeypatch)
-    with pytest.raises(AssertionError):
-        for seed in range(300):
-            simulate(seed)
-
-
 def an_undone_step_advances_a_state_twice(monkeypatch):
     monkeypatch.setattr(States, "spoilt_by", lambda self, chunk: False)
     monkeypatch.setattr(States, "_marks", lambda self, seq, found: [])
@@ -131,17 +113,25 @@ def a_seat_keeps_its_slot(monkeypatch):
     monkeypatch.setattr(States, "release", lambda self, seq, forget: None)
 
 
-@pytest.mark.parametrize(
-    "plant",
-    [
-        an_undone_step_advances_a_state_twice,
-        a_hit_reads_a_stale_state,
-        a_snapshot_is_offered_before_its_step_succeeds,
-        a_seat_keeps_its_slot,
-    ],
-)
-def test_the_simulation_finds_a_planted_bug_in_state_slots(plant, monkeypatch):
+PAGED_BUGS = [
+    keys_ignore_images,
+    blocks_are_published_before_their_step_succeeds,
+    rejected_drafts_count_as_computed,
+    preemption_leaks_a_block,
+    a_cache_hit_takes_no_ownership,
+    a_restart_repeats_the_last_token,
+]
+RECURRENT_BUGS = [
+    an_undone_step_advances_a_state_twice,
+    a_hit_reads_a_stale_state,
+    a_snapshot_is_offered_before_its_step_succeeds,
+    a_seat_keeps_its_slot,
+]
+
+
+@pytest.mark.parametrize("plant", PAGED_BUGS + RECURRENT_BUGS)
+def test_the_simulation_finds_a_planted_bug(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError):
         for seed in range(300):
-            simulate(seed, recurrent=True)
+            simulate(seed, recurrent=plant in RECURRENT_BUGS)

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import httpx
 from litestar import Litestar, Response
 
+from tests.support.chats import CHAT
 from vlserve.batches import Batches
 from vlserve.config import Settings
 from vlserve.errors import ApiError
 
-CHAT = "/v1/chat/completions"
 FINAL = ("completed", "failed", "expired", "cancelled")
 
 

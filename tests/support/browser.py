@@ -1,10 +1,11 @@
 """Driving the playground in Chromium."""
 
-import io
 import shutil
 
 from PIL import Image
 from playwright.sync_api import expect
+
+from tests.support.media import encode
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 KEY = "open-sesame"
@@ -14,9 +15,7 @@ expect.set_options(timeout=60_000)
 
 
 def png(width=300, height=200):
-    file = io.BytesIO()
-    Image.linear_gradient("L").resize((width, height)).save(file, "PNG")
-    return file.getvalue()
+    return encode(Image.linear_gradient("L").resize((width, height)))
 
 
 def pick(page, data, name="photo.png", kind="image/png"):

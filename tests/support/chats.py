@@ -1,12 +1,12 @@
 """Small things that tests of the HTTP API share."""
 
-import base64
-import io
 import json
 import socket
 from urllib.parse import urlsplit
 
 from PIL import Image
+
+from tests.support.media import data_url, encode, image_part, turn
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -15,8 +15,7 @@ COMPLETIONS = "/v1/completions"
 def user(*parts):
     if len(parts) == 1 and isinstance(parts[0], str):
         return [{"role": "user", "content": parts[0]}]
-    content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
-    return [{"role": "user", "content": content}]
+    return [turn("user", *parts)]
 
 
 def say(text):
@@ -24,15 +23,12 @@ def say(text):
     return user(f"[[say:{text}]]")
 
 
-def image_part(image, **options):
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=90)
-    url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
-    return {"type": "image_url", "image_url": {"url": url, **options}}
+def jpeg_part(image, **options):
+    return image_part(data_url(encode(image, "JPEG", quality=90), "image/jpeg"), **options)
 
 
 def plain_image(size=(64, 48), **options):
-    return image_part(Image.new("RGB", size, "teal"), **options)
+    return jpeg_part(Image.new("RGB", size, "teal"), **options)
 
 
 def events(text):

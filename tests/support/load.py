@@ -1,20 +1,14 @@
 """Streams held open by threads, for tests of what happens around them."""
 
-import base64
-import io
-import random
 import threading
 
 import openai
-from PIL import Image
+
+from tests.support.media import data_url, image_part, noise, turn
 
 
 def noise_url(seed, size=(60, 40)):
-    file = io.BytesIO()
-    Image.frombytes("RGB", size, random.Random(seed).randbytes(size[0] * size[1] * 3)).save(
-        file, "PNG"
-    )
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return data_url(noise(*size, seed))
 
 
 class Stream(threading.Thread):
@@ -22,13 +16,11 @@ class Stream(threading.Thread):
 
     def __init__(self, server, text, *, image=None, max_tokens=8, seed=1, **fields):
         super().__init__(daemon=True)
-        content = [{"type": "text", "text": text}]
-        if image is not None:
-            content.insert(0, {"type": "image_url", "image_url": {"url": noise_url(image)}})
+        images = [] if image is None else [image_part(noise_url(image))]
         self.client = server.client
         self.request = {
             "model": "any",
-            "messages": [{"role": "user", "content": content}],
+            "messages": [turn("user", *images, text)],
             "max_tokens": max_tokens,
             "temperature": 1.0,
             "seed": seed,

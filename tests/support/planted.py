@@ -18,13 +18,13 @@ from msgspec import structs
 from PIL import Image
 
 from tests.support import fake_runner
+from tests.support.chats import CHAT
 from tests.support.media import image_part
 
 PLANTED_FAKE = "tests.support.planted:load_fake"
 PLANTED_UNFORKABLE = "tests.support.planted:load_unforkable"
 PLANTED = "tests.support.planted:load_real"
 
-CHAT = "/v1/chat/completions"
 WORDS = ("invoice", "total", "river", "chart", "describe", "table", "label", "north", "count")
 
 

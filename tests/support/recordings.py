@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from replay.output import new_capture
+from tests.support.chats import CHAT
 from vlserve import cli
 from vlserve.engine.core import Engine
 from vlserve.journal import bodies
@@ -17,8 +18,6 @@ from vlserve.journal.flight import FlightRecorder
 from vlserve.journal.records import Choice, Outcome, Request
 from vlserve.messages import Abort, Aborted, Step, Stepped, Submit, Taking
 from vlserve.supervisor.generation import Origin
-
-CHAT = "/v1/chat/completions"
 
 
 @dataclass

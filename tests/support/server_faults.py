@@ -9,6 +9,7 @@ import httpx
 import pillow_heif
 from PIL import Image
 
+from tests.support.media import data_url
 from tests.support.proxy import Response
 
 pillow_heif.register_heif_opener()
@@ -38,12 +39,6 @@ def opened(image):
     return Image.open(io.BytesIO(data_of(image)))
 
 
-def url_of(picture):
-    file = io.BytesIO()
-    picture.save(file, "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-
-
 def fails(when, status=500, message="no"):
     return lambda call: Response.error(status, message) if when(call) else call.forward()
 
@@ -65,7 +60,7 @@ def decodes(show):
 
     def edit(call):
         for image in images(call):
-            image["url"] = url_of(show(opened(image)))
+            image["url"] = data_url(show(opened(image)))
 
     return rewrites(edit)
 
@@ -194,7 +189,7 @@ def shares_images(call):
 def forgets_cached_image(call):
     for image in images(call):
         if call.state.get(image["url"]):
-            image["url"] = url_of(Image.new("RGB", opened(image).size))
+            image["url"] = data_url(Image.new("RGB", opened(image).size))
         call.state[image["url"]] = True
 
 
@@ -212,8 +207,8 @@ def poisoned_by(is_lost):
 def caches_urls(call):
     for image in images(call):
         if image["url"].startswith("http"):
-            fetched = base64.b64encode(httpx.get(image["url"], trust_env=False).content).decode()
-            image["url"] = call.state.setdefault(image["url"], f"data:image/png;base64,{fetched}")
+            fetched = httpx.get(image["url"], trust_env=False).content
+            image["url"] = call.state.setdefault(image["url"], data_url(fetched))
 
 
 def never_frees(call):

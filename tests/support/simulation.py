@@ -249,7 +249,7 @@ class World:
         self.stormy = stormy
         return canary.outcome is None
 
-    def test_again(self):
+    def retry_canary(self):
         """A canary beside the requests, once an outage's pause is over."""
         if self.testing and self.testing[1].ended:
             outage, canary = self.testing
@@ -335,7 +335,7 @@ class World:
             generation = self.random.choice(list(self.dispatcher.open.values()))
             self.cancelled.add(generation.seq)
             generation.cancel()
-        self.test_again()
+        self.retry_canary()
         self.to_engine.append(Ping())
         try:
             self.run_engine()

@@ -1,14 +1,25 @@
+from string import Template
+
 from tokenizers import AddedToken
 
 from tests.support.families.qwen2 import TEXT_CONTENT, Qwen2
 
 # As in Qwen's own tokenizers, these are single tokens but not special ones.
 TOOL_TOKENS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
-TOOL_TURNS = """
+JSON_CALL = """\
+{%- set given = call.function.arguments -%}
+{{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' -}}
+{{- given if given is string else given | tojson -}}
+{{- '}\\n</tool_call>' -}}"""
+
+
+def tool_turns(noun="call", call=JSON_CALL, opening=""):
+    """`call` writes one tool call, and `opening` begins the answer."""
+    return Template("""
 {%- if tools -%}
 {{- '<|im_start|>system\\nFunctions on offer:\\n' -}}
 {%- for tool in tools -%}{{- tool | tojson -}}{{- '\\n' -}}{%- endfor -%}
-{{- 'Put each call between <tool_call> and </tool_call>.<|im_end|>\\n' -}}
+{{- 'Put each $noun between <tool_call> and </tool_call>.<|im_end|>\\n' -}}
 {%- endif -%}
 {%- for turn in messages -%}
 {%- if turn.role == 'tool' -%}
@@ -16,19 +27,18 @@ TOOL_TURNS = """
 {%- else -%}
 {{- '<|im_start|>' + turn.role + '\\n' + show(turn.content) -}}
 {%- for call in turn.tool_calls or [] -%}
-{%- set given = call.function.arguments -%}
-{{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' -}}
-{{- given if given is string else given | tojson -}}
-{{- '}\\n</tool_call>' -}}
+$call
 {%- endfor -%}
 {%- endif -%}
 {{- '<|im_end|>\\n' -}}
 {%- endfor -%}
-{{- '<|im_start|>assistant\\n' if add_generation_prompt -}}"""
+{{- '<|im_start|>assistant\\n$opening' if add_generation_prompt -}}""").substitute(
+        noun=noun, call=call, opening=opening
+    )
 
 
 class Qwen3(Qwen2):
-    template = TEXT_CONTENT + TOOL_TURNS
+    template = TEXT_CONTENT + tool_turns()
     tied = False
     qkv_bias = False
     qk_norm = True

@@ -2,31 +2,17 @@ from tokenizers import AddedToken
 
 from tests.support.families.base import HIDDEN
 from tests.support.families.qwen2_vl import VISION_CONTENT
+from tests.support.families.qwen3 import tool_turns
 from tests.support.families.qwen3_vl import Qwen3VL
 
-# As in the published template, only the last turn opens its reasoning.
-TURNS = """
-{%- if tools -%}
-{{- '<|im_start|>system\\nFunctions on offer:\\n' -}}
-{%- for tool in tools -%}{{- tool | tojson -}}{{- '\\n' -}}{%- endfor -%}
-{{- 'Put each <function=NAME> between <tool_call> and </tool_call>.<|im_end|>\\n' -}}
-{%- endif -%}
-{%- for turn in messages -%}
-{%- if turn.role == 'tool' -%}
-{{- '<|im_start|>user\\n<tool_response>\\n' + show(turn.content) + '\\n</tool_response>' -}}
-{%- else -%}
-{{- '<|im_start|>' + turn.role + '\\n' + show(turn.content) -}}
-{%- for call in turn.tool_calls or [] -%}
+TAGGED_CALL = """\
 {{- '<tool_call>\\n<function=' + call.function.name + '>\\n' -}}
 {%- for name, value in call.function.arguments | items -%}
 {{- '<parameter=' + name + '>\\n' -}}{{- value -}}{{- '\\n</parameter>\\n' -}}
 {%- endfor -%}
-{{- '</function>\\n</tool_call>' -}}
-{%- endfor -%}
-{%- endif -%}
-{{- '<|im_end|>\\n' -}}
-{%- endfor -%}
-{{- '<|im_start|>assistant\\n<think>\\n\\n</think>\\n\\n' if add_generation_prompt -}}"""
+{{- '</function>\\n</tool_call>' -}}"""
+# As in the published template, only the last turn opens its reasoning.
+TURNS = tool_turns("<function=NAME>", TAGGED_CALL, opening=r"<think>\n\n</think>\n\n")
 
 
 class Qwen35(Qwen3VL):

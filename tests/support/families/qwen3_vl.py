@@ -1,11 +1,11 @@
 from tests.support.families.base import HIDDEN
 from tests.support.families.qwen2_vl import VISION_CONTENT, Qwen2VL
-from tests.support.families.qwen3 import TOOL_TURNS, Qwen3
+from tests.support.families.qwen3 import Qwen3, tool_turns
 from vlserve.types import Grid
 
 
 class Qwen3VL(Qwen3, Qwen2VL):
-    template = VISION_CONTENT + TOOL_TURNS
+    template = VISION_CONTENT + tool_turns()
     template_file = "chat_template.jinja"
     root = "model.language_model"
     vision = {"hidden_size": 48, "intermediate_size": 112, "out_hidden_size": HIDDEN}
