@@ -1,5 +1,9 @@
 """Masks, as the sampler asks for them, from a real worker."""
 
+import os
+import signal
+import time
+
 import numpy as np
 import psutil
 import pytest
@@ -7,8 +11,8 @@ from llguidance import LLMatcher
 
 from tests.support.checkpoints import tiny
 from vlserve.checkpoint import load_checkpoint
-from vlserve.engine.sampling.grammar import Grammars
-from vlserve.engine.sampling.mask_worker import SAVED_SECONDS
+from vlserve.engine.sampling import grammar, mask_client
+from vlserve.engine.sampling.grammar import POOL_SECONDS, POOL_SHARE, SAVED_SECONDS, Grammars
 from vlserve.engine.sequence import SequenceState
 from vlserve.prompt.tokenizer import Tokenizer
 from vlserve.types import Prompt, SamplingParams
@@ -18,11 +22,12 @@ TOKENIZER = Tokenizer(CHECKPOINT)
 CODE = "[01]{2}xyz[2-4]{3}"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def grammars():
-    ticks = []
-    grammars = Grammars(CHECKPOINT, lambda: ticks.append(None))
-    grammars.ticks = ticks
+    """In an engine that also runs a request with no grammar."""
+    ticks, running = [], [SequenceState(Prompt((1,)), SamplingParams(max_tokens=9), (), False)]
+    grammars = Grammars(CHECKPOINT, lambda: ticks.append(None), running)
+    grammars.ticks, grammars.running = ticks, running
     return grammars
 
 
@@ -49,31 +54,82 @@ def test_a_draft_gets_the_masks_of_its_tokens_and_leaves_no_trace(grammars):
     assert (allowed(masks), masks.forced) == (["x"], ids("xyz"))
 
 
+def worker_of(grammars):
+    return psutil.Process(grammars._worker._process.pid)
+
+
+def costly(lead, options=20_000):
+    """Its next mask takes minutes."""
+    return position(f"[01]{{{lead}}}" + "2?3?" * options + "4", "0" * lead)
+
+
 def test_a_mask_that_would_take_minutes_fails_its_own_sequences_alone(grammars):
-    costly = "[01][01]" + "2?3?" * 40_000 + "4"
     sound = position(CODE, "01xyz")
     grammars.masks([sound])
-    worker, ticks = grammars._worker, len(grammars.ticks)
-    *guilty, innocent = grammars.masks([*(position(costly, "01") for _ in range(64)), sound])
-    assert guilty == [None] * 64
-    assert grammars._worker is worker
+    forks, ticks = worker_of(grammars).children(), len(grammars.ticks)
+    *guilty, innocent = grammars.masks([*(costly(2) for _ in range(8)), sound])
+    assert guilty == [None] * 8
     assert len(grammars.ticks) > ticks + 4, "the watchdog would take the wait for a hang"
     assert allowed(innocent) == ["234"]
+    assert worker_of(grammars).children() == forks, "the sound grammar had to begin again"
 
 
-def test_after_one_such_grammar_the_next_ones_cost_less_however_long_their_output(grammars):
-    costly = [position(f"[01]{{{n}}}" + "2?3?" * 20_000 + "4", "0" * n) for n in range(200, 205)]
-    assert grammars.masks(costly[:1]) == [None]
-    worker = psutil.Process(grammars._worker._process.pid)
-    before = worker.cpu_times().children_user
-    assert grammars.masks(costly[1:]) == [None] * 4
-    assert 0 < worker.cpu_times().children_user - before < 2 * SAVED_SECONDS
+def test_a_run_of_costly_grammars_gets_one_pool_and_a_new_sound_one_needs_none(grammars):
+    began = time.monotonic()
+    for number in range(5):
+        assert grammars.masks([costly(0, 20_000 + number)]) == [None]
+    used = sum(worker_of(grammars).cpu_times()[2:4])  # by the forks that have ended
+    pool = POOL_SECONDS + POOL_SHARE * (time.monotonic() - began)
+    assert POOL_SECONDS < used < pool + 5 * 2 * SAVED_SECONDS
+    assert allowed(*grammars.masks([position(CODE)])) == ["01"]
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_grammar_that_is_slow_at_every_token_fails_only_if_others_wait(
+    grammars, monkeypatch, alone
+):
+    ask = mask_client.GrammarProcess.ask
+
+    def slowly(process, asks, seconds):
+        """Every mask takes 40 ms, on any machine."""
+        if seconds <= 0.04:
+            os.kill(process._pid, signal.SIGPROF)
+        return mask_client.Reply(ask(process, asks, 60).answers, 0.04)
+
+    monkeypatch.setattr(mask_client.GrammarProcess, "ask", slowly)
+    monkeypatch.setattr(grammar, "POOL_SHARE", 0)
+    state, _, _ = position("0*", "0" * 90)
+    if alone:
+        grammars.running[:] = [state]
+    served = sum(grammars.masks([(state, index, ())]) != [None] for index in range(90))
+    assert served == 90 if alone else 20 < served < 40
+
+
+def test_past_the_bound_on_memory_the_largest_grammar_ends(grammars, monkeypatch):
+    monkeypatch.setattr(grammar, "MEMORY", 8 << 20)
+    monkeypatch.setattr(mask_client, "WEIGH_SECONDS", 0)
+    large = position("|".join(f"x{n * 7919}y" for n in range(40_000)))
+    sound = position(CODE)
+    assert None not in grammars.masks([large, sound])
+    assert [masks is None for masks in grammars.masks([large, sound])] == [True, False]
+
+
+def test_only_so_many_grammars_stay_compiled_beside_those_in_use(grammars, monkeypatch):
+    monkeypatch.setattr(grammar, "IDLE_GRAMMARS", 2)
+    in_use = position(CODE)
+    grammars.masks([in_use])
+    (kept,) = worker_of(grammars).children()
+    for number in range(8):
+        assert allowed(*grammars.masks([position(str(number))])) == [str(number)]
+    forks = worker_of(grammars).children()
+    assert kept in forks and len(forks) == 4
 
 
 @pytest.mark.parametrize("fork", [False, True])
 def test_a_worker_that_is_killed_from_outside_costs_no_sequence(grammars, fork):
-    sound = position(CODE, "01xyz")
-    grammars.masks([sound])
-    worker = psutil.Process(grammars._worker._process.pid)
-    (worker.children()[0] if fork else worker).kill()
-    assert allowed(*grammars.masks([sound])) == ["234"]
+    sound = [position(CODE, "01xyz"), position("ab", "a")]
+    grammars.masks(sound)
+    worker = worker_of(grammars)
+    for process in worker.children() if fork else [worker, *worker.children()]:
+        process.kill()
+    assert list(map(allowed, grammars.masks(sound))) == [["234"], ["b"]]

@@ -37,6 +37,10 @@ OUTSIDE_ATTEMPTS = 5
 # After a kill, the new engine idles for this long. Kills come in bursts, as when memory is short,
 # and two that met one request at the same token would look like its doing.
 SETTLE_SECONDS = 0.3
+GRAMMAR_FAILED = (
+    "The output constraint could not be followed to its end: it allows no next token, or it takes "
+    "more than its share of time or memory. Simplify it."
+)
 
 
 class _GivingUp(Exception):
@@ -321,8 +325,7 @@ class Supervisor:
         spoilt = []
         for generation, sample in failed:
             if sample.error == "grammar":
-                message = "The output constraint could not be followed to its end. Simplify it."
-                self._dispatcher.end(generation, invalid(message))
+                self._dispatcher.end(generation, invalid(GRAMMAR_FAILED))
             elif _is_canary(generation):
                 generation.cancel()
             else:

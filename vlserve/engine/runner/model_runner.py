@@ -69,7 +69,7 @@ class ModelRunner:
         if model.tower is not None:
             tokens = memory.longest_pass(model.tower, limits.encoder_cache_tokens)
             self.embeddings = Embeddings(model.tower, tokens)
-        grammars = Grammars(checkpoint, self.kernels.tick)
+        grammars = Grammars(checkpoint, self.kernels.tick, self.sequences.values())
         self.sampler = Sampler(self.kernels, grammars, limits.max_num_seqs, model.spec.vocab_size)
         self._logit_rows = limits.logit_rows
         budget = self._agree(lambda: self.cache_budget(limits))

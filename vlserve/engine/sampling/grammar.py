@@ -1,41 +1,38 @@
-"""Which tokens a grammar allows next.
+"""Which tokens a grammar allows next, at a bounded cost to the requests that share its steps.
 
 A client chooses how much time and memory one mask takes, and nothing can interrupt llguidance. So
-masks are made in a worker process, which ends when a grammar overdraws its budget.
+each grammar has a process of its own, which ends when it overdraws and takes no other with it.
 """
 
-import contextlib
 import itertools
 import logging
-import multiprocessing
-import os
 import signal
-import subprocess
-import sys
-import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 from cachetools import TTLCache
-from msgspec import Struct, msgpack
 from numpy.typing import NDArray
 
-from vlserve.children import import_path, shielded
+from vlserve.engine.sampling.mask_client import MEMORY, Answer, GrammarProcess, MaskWorker, Position
 from vlserve.engine.sequence import SequenceState
 from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)
 
-# A grammar that overdrew is refused for this long, so that its other choices cost nothing.
-REFUSED_SECONDS = 60.0
-LOOK_SECONDS = 0.2  # between looks at a worker that is slow to answer
-
-# A sequence, the index of the output token to be drawn, and a draft of the tokens from there on.
-Position = tuple[SequenceState, int, Sequence[int]]
+# The CPU time that a grammar earns with each token: over twice that of a mask which has to try
+# every token of the vocabulary. It starts with full savings, which all its sequences share.
+SECONDS_PER_TOKEN, SECONDS_PER_TOKEN_ID = 2e-3, 60e-9
+SAVED_SECONDS = 0.1
+# A grammar with the engine to itself gets this much more in each step. Only a newcomer would wait.
+ALONE_SECONDS = 0.2
+# Anything more comes from one pool for all grammars, which earns this share of the time.
+POOL_SHARE, POOL_SECONDS = 0.1, 1.0
+# A grammar that overdrew is refused for this long, so that asking again costs nothing.
+REFUSED_SECONDS, MAX_REFUSED = 60.0, 4096
+IDLE_GRAMMARS = 16  # stay compiled for their next request
 
 
 class Masks(NamedTuple):
@@ -45,124 +42,128 @@ class Masks(NamedTuple):
     forced: list[int]  # what must follow the last row's position
 
 
-class Ask(Struct, array_like=True):
-    matcher: int
-    grammar: str | None  # given when the matcher begins again
-    tokens: list[int]  # to consume first
-    draft: Sequence[int]
+class _Pool:
+    def __init__(self) -> None:
+        self._seconds, self._counted_at = POOL_SECONDS, time.monotonic()
 
+    def left(self) -> float:
+        now = time.monotonic()
+        self._seconds = min(self._seconds + POOL_SHARE * (now - self._counted_at), POOL_SECONDS)
+        self._counted_at = now
+        return max(0.0, self._seconds)
 
-class Answer(Struct, array_like=True):
-    bits: bytes = b""
-    forced: list[int] = []
-    error: str = ""
-    ended: int = 0  # the exit code of the worker's fork. The next knows no matcher.
-
-
-class _Overdrawn(Exception):
-    """Its argument is `Answer.ended`."""
+    def spend(self, seconds: float) -> None:
+        self._seconds -= seconds
 
 
 @dataclass
-class _Cursor:
-    matcher: int
-    consumed: int
+class _Grammar:
+    process: GrammarProcess
+    saved: float = SAVED_SECONDS
 
 
 class Grammars:
-    """A matcher catches up with its sequence's output when asked, which also covers resuming."""
+    """A grammar is known by the hash of its source, since comparing sources would take long."""
 
-    def __init__(self, checkpoint: Checkpoint, tick: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tick: Callable[[], None] = lambda: None,
+        running: Collection[SequenceState] = (),
+    ) -> None:
+        """`running` is a live view of all the engine's sequences."""
         self._checkpoint = checkpoint
         self._tick = tick
-        self._worker: _Worker | None = None  # started on first use, to keep it out of restarts
-        self._refused: TTLCache[str | None, bool] = TTLCache(32, REFUSED_SECONDS)
+        self._running = running
+        self._width = -(-checkpoint.text.vocab_size // 8)
+        self._per_token = SECONDS_PER_TOKEN + SECONDS_PER_TOKEN_ID * checkpoint.text.vocab_size
+        self._worker: MaskWorker | None = None  # started on first use, to keep it out of restarts
+        self._grammars: dict[int, _Grammar] = {}  # the most recently used comes last
+        self._refused: TTLCache[int, bool] = TTLCache(MAX_REFUSED, REFUSED_SECONDS)
+        self._pool = _Pool()
 
     def masks(self, positions: Sequence[Position]) -> list[Masks | None]:
         """None where the grammar cannot go on."""
+        groups: dict[int, list[int]] = {}
+        for row, (state, _, _) in enumerate(positions):
+            groups.setdefault(_key(state), []).append(row)
+        alone = len(groups) == 1 and all(_key(state) in groups for state in self._running)
         masks: list[Masks | None] = [None] * len(positions)
-        left = deque(enumerate(positions))
-        retried = None
-        while left := deque(e for e in left if e[1][0].params.grammar not in self._refused):
-            worker = self._worker = self._worker or _Worker(self._checkpoint, self._tick)
-            try:
-                worker.ask([position for _, position in left])
-                while left:
-                    masks[left[0][0]] = self._read(worker.answer())
-                    left.popleft()
-                    self._tick()
-            except (_Overdrawn, EOFError, ConnectionError) as error:
-                if not isinstance(error, _Overdrawn):
-                    self._worker = None
-                    worker.end()
-                row, (state, _, _) = left[0]
-                # Memory is shared, so only a new worker can show whose fault a lack of it is.
-                if error.args == (-signal.SIGPROF,) or row == retried:
-                    log.warning("A grammar cannot go on: it takes too much time or memory.")
-                    self._refused[state.params.grammar] = True
-                retried = row
+        for key, rows in groups.items():
+            answers = self._answers(key, [positions[row] for row in rows], alone * ALONE_SECONDS)
+            for row, answer in zip(rows, answers, strict=False):
+                masks[row] = self._read(answer)
+            self._tick()
         return masks
+
+    def _answers(self, key: int, positions: list[Position], free: float) -> list[Answer]:
+        """There are none if the grammar is refused."""
+        for _ in range(2):  # A process that is killed from outside is no fault of its grammar.
+            if key in self._refused:
+                return []
+            worker = self._worker = self._worker or MaskWorker(self._checkpoint, self._tick)
+            try:
+                return self._ask(worker, key, positions, free)
+            except ConnectionError:
+                if self._end(key) not in (None, -signal.SIGKILL):
+                    break
+        self._refuse(key, "time or memory")
+        return []
+
+    def _ask(
+        self, worker: MaskWorker, key: int, positions: list[Position], free: float
+    ) -> list[Answer]:
+        if key not in self._grammars:
+            self._end_idle()
+            self._grammars[key] = _Grammar(worker.fork())
+            if any(index for _, index, _ in positions):  # It resumes, and has paid for compiling.
+                free += POOL_SECONDS
+        grammar = self._grammars[key] = self._grammars.pop(key)
+        asks = grammar.process.catch_up(positions)
+        tokens = sum(max(1, len(ask.tokens)) + len(ask.draft) for ask in asks)
+        own, lent = grammar.saved + tokens * self._per_token, self._pool.left()
+        try:
+            reply = grammar.process.ask(asks, free + own + lent)
+        except ConnectionError:
+            self._pool.spend(lent)
+            raise
+        left = own - max(0.0, reply.seconds - free)
+        grammar.saved = min(max(0.0, left), SAVED_SECONDS)
+        self._pool.spend(max(0.0, -left))
+        if grammar.process.weigh():
+            self._bound_memory()
+        return reply.answers
+
+    def _bound_memory(self) -> None:
+        sizes = {key: grammar.process.memory for key, grammar in self._grammars.items()}
+        if sum(sizes.values()) > MEMORY:
+            self._end(largest := max(sizes, key=sizes.__getitem__))
+            self._refuse(largest, "memory")
+
+    def _end_idle(self) -> None:
+        idle = [key for key, grammar in self._grammars.items() if grammar.process.idle]
+        for key in itertools.islice(reversed(idle), IDLE_GRAMMARS, None):
+            self._end(key)
+
+    def _end(self, key: int) -> int | None:
+        """Its process's exit code, or None if the worker itself is gone."""
+        grammar = self._grammars.pop(key, None)
+        code = grammar.process.end() if grammar else None
+        if code is None:
+            self._worker = None
+            self._grammars.clear()
+        return code
+
+    def _refuse(self, key: int, resource: str) -> None:
+        log.warning("A grammar cannot go on: it takes more than its share of %s.", resource)
+        self._refused[key] = True
 
     def _read(self, answer: Answer) -> Masks | None:
         if not answer.bits:
             log.warning("A grammar cannot go on: %s", answer.error)
             return None
-        width = -(-self._checkpoint.text.vocab_size // 8)
-        return Masks(np.frombuffer(answer.bits, np.uint8).reshape(-1, width), answer.forced)
+        return Masks(np.frombuffer(answer.bits, np.uint8).reshape(-1, self._width), answer.forced)
 
 
-class _Worker:
-    """The engine's end of `mask_worker`, and what that process knows of each sequence."""
-
-    def __init__(self, checkpoint: Checkpoint, tick: Callable[[], None]) -> None:
-        self._tick = tick
-        self._channel, theirs = multiprocessing.Pipe()
-        with theirs, shielded():
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.mask_worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": import_path()},
-            )
-        self.end = weakref.finalize(self, _end, self._process)
-        self._cursors: weakref.WeakKeyDictionary[SequenceState, _Cursor]
-        self._cursors = weakref.WeakKeyDictionary()
-        self._ids = itertools.count()
-        self._channel.send_bytes(msgpack.encode(checkpoint))
-        self._receive()  # so a worker that cannot start is no grammar's fault
-
-    def ask(self, positions: Sequence[Position]) -> None:
-        asks = [self._ask(*position) for position in positions]
-        kept = [cursor.matcher for cursor in self._cursors.values()]
-        self._channel.send_bytes(msgpack.encode((kept, asks)))
-
-    def answer(self) -> Answer:
-        answer = msgpack.decode(self._receive(), type=Answer)
-        if answer.ended:
-            self._cursors.clear()
-            raise _Overdrawn(answer.ended)
-        return answer
-
-    def _receive(self) -> bytes:
-        """Its CPU time is bounded, so a worker that uses some is progress, however slow."""
-        used = None
-        while not self._channel.poll(LOOK_SECONDS):
-            with contextlib.suppress(psutil.Error):
-                worker, before = psutil.Process(self._process.pid), used
-                used = sum(sum(each.cpu_times()[:2]) for each in (worker, *worker.children()))
-                if used != before:
-                    self._tick()
-        return self._channel.recv_bytes()
-
-    def _ask(self, state: SequenceState, index: int, draft: Sequence[int]) -> Ask:
-        cursor, grammar = self._cursors.get(state), None
-        if cursor is None or cursor.consumed > index:
-            cursor = self._cursors[state] = _Cursor(next(self._ids), 0)
-            grammar = state.params.grammar
-        tokens, cursor.consumed = state.output(index, cursor.consumed), index
-        return Ask(cursor.matcher, grammar, tokens, draft)
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    process.kill()
-    process.wait()
+def _key(state: SequenceState) -> int:
+    return hash(state.params.grammar)

@@ -1,18 +1,14 @@
-"""The process that makes grammars' masks with llguidance, each grammar on a budget.
-
-A grammar that overdraws ends the process. So the work is done in a fork, and the next fork need not
-load the tokenizer again.
-"""
+"""The process that loads the tokenizer once, and forks a process for each grammar's masks."""
 
 import contextlib
-import functools
+import gc
 import os
 import resource
 import signal
+import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,67 +17,28 @@ import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 from msgspec import msgpack
 
+from vlserve.channel import Channel
 from vlserve.children import follow_parent
-from vlserve.config import GIB
-from vlserve.engine.sampling.grammar import Answer, Ask
+from vlserve.engine.sampling.mask_client import MEMORY, Answer, Done, Fork, Order, Reap, Reply
 from vlserve.prompt.tokenizer import Tokenizer
 from vlserve.spec import Checkpoint
-
-# A grammar earns CPU time with each token, and can save up to the first figure.
-SAVED_SECONDS = 2.0
-SECONDS_PER_TOKEN = 0.05
-# For a while after one has overdrawn, a mask may use less of the savings, so that a flood of such
-# grammars does not cost the whole of them each time.
-WARY_SECONDS = 60.0
-WARY_SAVED_SECONDS = 0.2
-MEMORY = GIB  # for all grammars together
-COMPILED_GRAMMARS = 32
-
-
-class Grammar:
-    """Its sequences share one budget, so that more choices do not buy a longer pause."""
-
-    def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
-        self._tokenizer = tokenizer
-        self._source = source
-        self._seconds = SAVED_SECONDS
-
-    @functools.cached_property
-    def start(self) -> LLMatcher:
-        return LLMatcher(self._tokenizer, self._source, log_level=0)
-
-    @contextlib.contextmanager
-    def budget(self, tokens: int, savings: float = SAVED_SECONDS) -> Iterator[None]:
-        """The signal ends the process. CPU time gives a busy machine the same verdict."""
-        drawn = min(self._seconds, savings)
-        signal.setitimer(signal.ITIMER_PROF, drawn + max(1, tokens) * SECONDS_PER_TOKEN)
-        yield
-        left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
-        self._seconds = min(self._seconds - drawn + left, SAVED_SECONDS)
 
 
 class Matcher:
     """One sequence's place in its grammar."""
 
-    def __init__(self, grammar: Grammar, vocabulary: int) -> None:
-        self._grammar = grammar
+    def __init__(self, start: LLMatcher, vocabulary: int) -> None:
+        self._start = start
         self._width = -(-vocabulary // 8)
         self._matcher: LLMatcher | None = None
         self._tokens: list[int] = []
         self._drafts = True
 
-    def answer(self, tokens: list[int], draft: Sequence[int], savings: float) -> Answer:
+    def answer(self, tokens: list[int], draft: Sequence[int]) -> Answer:
         self._tokens += tokens
         if self._matcher is None:
-            # On a budget of its own: what a long output earns must not go to the next mask.
-            with self._grammar.budget(len(self._tokens)):
-                self._matcher, tokens = self._grammar.start.deep_copy(), []
-                if self._tokens:
-                    self._matcher.consume_tokens(self._tokens)
-        with self._grammar.budget(max(1, len(tokens)) + len(draft), savings):
-            return self._answer(self._matcher, tokens, draft)
-
-    def _answer(self, matcher: LLMatcher, tokens: list[int], draft: Sequence[int]) -> Answer:
+            self._matcher, tokens = self._start.deep_copy(), self._tokens
+        matcher = self._matcher
         if tokens:
             matcher.consume_tokens(tokens)
         if (mask := self._mask(matcher)) is None:
@@ -116,40 +73,43 @@ class Matcher:
         return None if matcher.is_error() or mask == bytes(self._width) else mask
 
 
-def main(channel: Connection) -> None:
+def main(control: Channel[Fork | Reap]) -> NoReturn:
     follow_parent()
-    checkpoint = msgpack.decode(channel.recv_bytes(), type=Checkpoint)
+    checkpoint = msgpack.decode(control.receive_bytes(), type=Checkpoint)
     tokenizer = _tokenizer(checkpoint)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # the limit is lower already
-        most = psutil.Process().memory_info().data + MEMORY
-        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-    channel.send_bytes(b"")
-    wary_until = 0.0
-    while pid := os.fork():
-        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        if code not in (-signal.SIGPROF, -signal.SIGABRT):
-            return  # It may have ended within a message.
-        wary_until = time.monotonic() + WARY_SECONDS
-        channel.send_bytes(msgpack.encode(Answer(ended=code)))
-    follow_parent()
-    _serve(channel, tokenizer, checkpoint.text.vocab_size, wary_until)
+        most = psutil.Process().memory_info().vms + MEMORY
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+    gc.freeze()  # or each fork would copy all that it collects
+    control.send(Done())
+    while True:
+        if isinstance(message := control.receive(), Reap):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(message.pid, signal.SIGKILL)
+            control.send(Done(os.waitstatus_to_exitcode(os.waitpid(message.pid, 0)[1])))
+            continue
+        with socket.socket(fileno=socket.recv_fds(control.socket, 1, 1)[1][0]) as sock:
+            if not (pid := os.fork()):
+                control.socket.close()
+                follow_parent()
+                _serve(Channel(sock, Order), tokenizer, checkpoint.text.vocab_size)
+        control.send(Done(pid))
 
 
-def _serve(
-    channel: Connection, tokenizer: LLTokenizer, vocabulary: int, wary_until: float
-) -> NoReturn:
-    grammar = functools.lru_cache(COMPILED_GRAMMARS)(functools.partial(Grammar, tokenizer))
+def _serve(channel: Channel[Order], tokenizer: LLTokenizer, vocabulary: int) -> NoReturn:
     matchers: dict[int, Matcher] = {}
     while True:
-        kept, asks = msgpack.decode(channel.recv_bytes(), type=tuple[set[int], list[Ask]])
-        savings = WARY_SAVED_SECONDS if time.monotonic() < wary_until else SAVED_SECONDS
-        for ask in asks:
-            if ask.grammar is not None:
-                matchers[ask.matcher] = Matcher(grammar(ask.grammar), vocabulary)
-            answer = matchers[ask.matcher].answer(ask.tokens, ask.draft, savings)
-            channel.send_bytes(msgpack.encode(answer))
-        matchers = {number: matchers[number] for number in kept}
+        order = channel.receive()
+        # The signal ends the process. Counting CPU time gives a busy machine the same verdict.
+        signal.setitimer(signal.ITIMER_PROF, order.seconds)
+        began = time.thread_time()
+        if order.source is not None:
+            start = LLMatcher(tokenizer, order.source, log_level=0)
+        matchers = {key: matchers.get(key) or Matcher(start, vocabulary) for key in order.kept}
+        answers = [matchers[ask.matcher].answer(ask.tokens, ask.draft) for ask in order.asks]
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        channel.send(Reply(answers, time.thread_time() - began))
 
 
 def _tokenizer(checkpoint: Checkpoint) -> LLTokenizer:
@@ -168,5 +128,5 @@ def _tokenizer(checkpoint: Checkpoint) -> LLTokenizer:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):
-        main(Connection(int(sys.argv[1])))
+    with contextlib.suppress(ConnectionError):
+        main(Channel(socket.socket(fileno=int(sys.argv[1])), Fork | Reap))
