@@ -180,7 +180,7 @@ class Client:
             transport=transport,
             # A kept connection that the server closes just then would count as its failure.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=address.host not in ("localhost", "127.0.0.1", "::1"),
+            trust_env=not address.is_local,
         )
 
     async def __aenter__(self) -> Self:

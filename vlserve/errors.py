@@ -50,3 +50,12 @@ class ApiError(Exception):
 def invalid(message: str, param: str | None = None, code: str = "invalid_value") -> ApiError:
     """The request is at fault."""
     return ApiError(400, code, message, param)
+
+
+def unavailable(message: str) -> ApiError:
+    """The server cannot answer now, and the same request may succeed later."""
+    return ApiError(503, "unavailable", message)
+
+
+def queue_full(limit: str) -> ApiError:
+    return ApiError(429, "overloaded", f"The queue is full: its limit is {limit}. Try again soon.")

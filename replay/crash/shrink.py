@@ -34,7 +34,8 @@ def shrink_requests(search: Search, settings: Settings, checkpoint: Checkpoint) 
                 found = attachments(parse_messages(body["messages"]))
                 if any(scheme(url) not in ("", "data") for part in found for url in part.urls):
                     raise ApiError(400, "invalid_image", "one of its files is not in the bundle")
-            return [draw.prompt for draw in loop.run(preparer.prepare(read(endpoint, body))).draws]
+            prepared = loop.run(preparer.prepare(read(endpoint, body)))
+            return [choice.prompt for choice in prepared.choices]
 
         try:
             shrinkers = []

@@ -72,7 +72,7 @@ async def test_a_plain_jpeg_takes_one_job_unless_the_request_may_have_too_many_p
     async def jobs_for(picture, copies=1):
         asked.clear()
         async with screen.screened(chat(*[image(encode(picture, "JPEG"))] * copies), {}, False):
-            return {(type(job), getattr(job, "vet", False)) for job in asked}
+            return {(type(job), getattr(job, "check_plain", False)) for job in asked}
 
     try:
         assert await jobs_for(flag()) == {(jobs.ProbeImage, True)}

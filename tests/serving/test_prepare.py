@@ -26,7 +26,7 @@ def make(family="qwen3", **settings):
 
 async def draws(preparer, **fields):
     prepared = await preparer.prepare(read(CHAT, {"messages": user("hi"), **fields}))
-    return [draw.params for draw in prepared.draws]
+    return [choice.params for choice in prepared.choices]
 
 
 async def fits(preparer, **fields):

@@ -1,8 +1,6 @@
 """`vlserve chat`: ask a running server from the terminal."""
 
-import base64
 import math
-import mimetypes
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +11,11 @@ import msgspec
 
 from vlserve.errors import UsageError
 from vlserve.logs import printable
+from vlserve.multimodal.formats import data_url
+from vlserve.serving.request import Json
 
 if TYPE_CHECKING:
     import httpx
-
-Json = dict[str, Any]
 
 
 @click.command()
@@ -57,11 +55,9 @@ def chat(
     headers = {b"authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
     headers |= {name.encode(): value.encode() for name, value in address.credentials.items()}
     try:
-        # A proxy that the environment names cannot reach this machine's own server.
-        remote = address.host not in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
         timeout = httpx.Timeout(None, connect=10)
         with httpx.Client(
-            base_url=f"{url}/v1", headers=headers, timeout=timeout, trust_env=remote
+            base_url=f"{url}/v1", headers=headers, timeout=timeout, trust_env=not address.is_local
         ) as client:
             request["model"] = request.get("model") or _first_model(client)
             for question in [" ".join(prompt)] if prompt else _questions():
@@ -81,10 +77,9 @@ def chat(
 def _image_part(image: str, detail: str) -> Json:
     if not image.startswith(("http://", "https://", "data:")):
         try:
-            data = base64.b64encode(Path(image).read_bytes()).decode()
+            image = data_url(Path(image).read_bytes())
         except OSError as error:
             raise UsageError(f"Cannot read {image}: {error.strerror}.") from None
-        image = f"data:{mimetypes.guess_type(image)[0] or 'image/jpeg'};base64,{data}"
     return {"type": "image_url", "image_url": {"url": image, "detail": detail}}
 
 

@@ -3,14 +3,12 @@
 import asyncio
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from vlserve.cli.options import SettingsCommand, settings_options
-from vlserve.cli.run_batch import FILE, SERVER_ONLY
+from vlserve.cli.options import FILE, SERVER_ONLY, SettingsCommand, option, settings_options
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.multimodal import limits
@@ -19,22 +17,16 @@ DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
 COUNT = click.IntRange(min=1)
 
 
-def _option(name: str, **details: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return click.option(name, envvar=f"VLSERVE_{name[2:].upper().replace('-', '_')}", **details)
-
-
 @click.command(cls=SettingsCommand)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=FILE)
-@_option("--out", type=FILE, metavar="DIR", required=True, help="Where the Markdown goes.")
-@_option("--model", metavar="MODEL", help=f"Default: {DEFAULT_MODEL}, or the one at --url.")
-@_option("--url", metavar="URL", help="Use this OpenAI-compatible server, and load no model.")
-@_option("--api-key", metavar="KEY", help="For --url.")
-@_option("--prompt", help="What to ask about each page. Default: the model's usual prompt.")
-@_option(
-    "--dpi", type=click.FloatRange(*limits.DPI_RANGE), help=f"For PDFs. Default: {limits.DPI}."
-)
-@_option("--max-tokens", type=COUNT, help="For each page. Default: what the context has room for.")
-@_option("--concurrency", type=COUNT, help="Pages in flight. Default: to fill the engine, or 32.")
+@option("--out", type=FILE, metavar="DIR", required=True, help="Where the Markdown goes.")
+@option("--model", metavar="MODEL", help=f"Default: {DEFAULT_MODEL}, or the one at --url.")
+@option("--url", metavar="URL", help="Use this OpenAI-compatible server, and load no model.")
+@option("--api-key", metavar="KEY", help="For --url.")
+@option("--prompt", help="What to ask about each page. Default: the model's usual prompt.")
+@option("--dpi", type=click.FloatRange(*limits.DPI_RANGE), help=f"For PDFs. Default: {limits.DPI}.")
+@option("--max-tokens", type=COUNT, help="For each page. Default: what the context has room for.")
+@option("--concurrency", type=COUNT, help="Pages in flight. Default: to fill the engine, or 32.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @settings_options(skip=(*SERVER_ONLY, "model", "served_model_name"))
 def convert(

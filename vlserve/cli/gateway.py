@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from vlserve.cli.flags import GROUPS
-from vlserve.cli.options import SettingsCommand, settings_options
+from vlserve.cli.options import SettingsCommand, option, settings_options
 from vlserve.cli.serve import log_level_option, run_server
 from vlserve.config import Settings
 from vlserve.errors import UsageError
@@ -25,37 +25,31 @@ class _Line(click.types.StringParamType):
 
 
 @click.command(cls=SettingsCommand)
-@click.option(
+@option(
     "--upstream",
     "urls",
     metavar="URL",
     multiple=True,
     required=True,
-    envvar="VLSERVE_UPSTREAM",
     help="An OpenAI-compatible engine. Give it once for each.",
 )
-@click.option(
+@option(
     "--launch",
     "commands",
     metavar="COMMAND",
     type=_Line(),
     multiple=True,
-    envvar="VLSERVE_LAUNCH",
     help="Start, watch and restart the engine. The nth belongs to the nth --upstream.",
 )
-@click.option(
-    "--upstream-api-key", metavar="KEY", envvar="VLSERVE_UPSTREAM_API_KEY", help="The engines' key."
-)
-@click.option(
+@option("--upstream-api-key", metavar="KEY", help="The engines' key.")
+@option(
     "--tokenizer",
     metavar="MODEL",
-    envvar="VLSERVE_TOKENIZER",
     help="The hub id or folder that names the image placeholders. Default: the engine's model.",
 )
-@click.option(
+@option(
     "--refuse-placeholders/--no-refuse-placeholders",
     default=True,
-    envvar="VLSERVE_REFUSE_PLACEHOLDERS",
     help="Give 400 to a prompt in which an image placeholder is typed. Default: on.",
 )
 @settings_options(skip=set(Settings.__struct_fields__) - _TAKEN)

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Collection
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,6 +17,23 @@ from vlserve.config import GIB, MIB, Settings
 
 Function = Callable[..., Any]
 
+# The settings that mean nothing without a port.
+SERVER_ONLY = (
+    "host",
+    "port",
+    "api_key",
+    "allowed_origins",
+    "public_metrics",
+    "keep_alive_timeout",
+    "max_queued_requests",
+    "drain_timeout",
+    "max_batch_lines",
+    "max_file_bytes",
+    "max_stored_response_bytes",
+    "replicas",
+)
+FILE = click.Path(path_type=Path, readable=False)
+
 _SETTINGS = inspect.type_info(Settings)
 assert isinstance(_SETTINGS, inspect.StructType)
 _KINDS = {field.name: field.type for field in _SETTINGS.fields}
@@ -24,6 +42,15 @@ _LISTS = {name for name, kind in _KINDS.items() if isinstance(kind, inspect.VarT
 _MAPPINGS = {name for name, kind in _KINDS.items() if isinstance(kind, inspect.DictType)}
 _NAMES = "served_model_name"  # one text or several, none of which is split
 _REFUSALS = "vlserve.refusals"
+
+
+def option(*names: str, **details: Any) -> Callable[[Function], Function]:
+    """A flag that is not a setting, with the `VLSERVE_*` variable of its name."""
+    return click.option(*names, envvar=_variable(names[0].partition("/")[0]), **details)
+
+
+def _variable(name: str) -> str:
+    return f"VLSERVE_{name.removeprefix('--').replace('-', '_').upper()}"
 
 
 class Setting(click.Option):
@@ -38,7 +65,7 @@ class Setting(click.Option):
         switch = isinstance(kind, inspect.BoolType)
         super().__init__(
             declarations,
-            envvar=f"VLSERVE_{field.upper()}",
+            envvar=_variable(field),
             metavar=metavar,
             help=f"{flag.help} {_default_of(field)}".strip(),
             multiple=field in _LISTS | _MAPPINGS | {_NAMES},

@@ -5,24 +5,8 @@ from pathlib import Path
 
 import click
 
-from vlserve.cli.options import SettingsCommand, settings_options
+from vlserve.cli.options import FILE, SERVER_ONLY, SettingsCommand, settings_options
 from vlserve.config import Settings
-
-SERVER_ONLY = (
-    "host",
-    "port",
-    "api_key",
-    "allowed_origins",
-    "public_metrics",
-    "keep_alive_timeout",
-    "max_queued_requests",
-    "drain_timeout",
-    "max_batch_lines",
-    "max_file_bytes",
-    "max_stored_response_bytes",
-    "replicas",
-)
-FILE = click.Path(path_type=Path, readable=False)
 
 
 @click.command("run-batch", cls=SettingsCommand)

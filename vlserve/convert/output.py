@@ -24,7 +24,7 @@ _LONGEST_STEM = 200  # bytes, so that any of the endings fits in a file's name
 
 
 class Claim(Struct, frozen=True):
-    """Whose name this is, and what its pages were read from."""
+    """Which input owns an output's name, and how its pages were read."""
 
     version: int
     source: str  # a file URL
@@ -36,7 +36,7 @@ class Claim(Struct, frozen=True):
 
 
 class Page(Struct, frozen=True):
-    """Only a whole one is logged."""
+    """A page that was read to its end. No other is logged."""
 
     page: int
     markdown: str

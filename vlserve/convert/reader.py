@@ -10,10 +10,11 @@ import msgspec
 
 from vlserve.batches.dispatch import Complete
 from vlserve.config import Settings
-from vlserve.convert.tasks import Json, Task, flaw
+from vlserve.convert.tasks import Task, flaw
 from vlserve.errors import ApiError
 from vlserve.multimodal import jobs
 from vlserve.multimodal.pool import Pool, worker_count
+from vlserve.serving.request import Json
 
 TEMPERATURES = (0.0, 0.3, 0.7)  # of each attempt at a page
 # It takes 512 tokens or more of one block over and over, which a table's empty rows seldom reach.

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 import httpx
 
-from vlserve.convert.tasks import Json
-from vlserve.errors import ApiError, UsageError
+from vlserve.errors import ApiError, UsageError, unavailable
 from vlserve.gateway.address import Address
+from vlserve.gateway.client import Broken, decode, refusal
+from vlserve.serving.request import Json
 
 CONNECT_SECONDS = 10.0
 PATIENCE = 60.0  # for a server that was answering and has gone, as while it restarts
@@ -26,7 +28,7 @@ class Remote:
             headers={**address.credentials, "content-type": "application/json"},
             timeout=httpx.Timeout(seconds, connect=CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=address.host not in ("localhost", "127.0.0.1", "::1"),
+            trust_env=not address.is_local,
         )
 
     async def close(self) -> None:
@@ -67,14 +69,10 @@ class Remote:
             raise ApiError(504, "timeout", "no answer came within --request-timeout") from None
         except httpx.HTTPError as error:
             message = f"the connection failed ({str(error) or type(error).__name__})"
-            raise ApiError(503, "unavailable", message) from None
-        try:
-            reply = response.json()
-        except ValueError:
-            reply = None
-        if response.status_code == 200 and isinstance(reply, dict):
-            return reply
-        found = reply.get("error", reply) if isinstance(reply, dict) else response.text
-        told = found.get("message", found) if isinstance(found, dict) else found
-        message = f"the server answered {response.status_code}: {str(told)[:500]}"
+            raise unavailable(message) from None
+        if response.status_code == 200:
+            with suppress(Broken):
+                return decode(response.content)
+        reason = refusal(response.status_code, response.content).message
+        message = f"the server answered {response.status_code}: {reason[:500]}"
         raise ApiError(response.status_code if response.is_error else 500, "failed", message)

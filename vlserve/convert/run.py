@@ -24,12 +24,13 @@ from vlserve.convert.output import Document, Output
 from vlserve.convert.reader import Reader
 from vlserve.convert.remote import Remote
 from vlserve.convert.sources import Input
-from vlserve.convert.tasks import Json, Task, task_for, to_markdown
+from vlserve.convert.tasks import Task, task_for, to_markdown
 from vlserve.errors import UsageError, invalid
 from vlserve.gateway.address import Address
 from vlserve.multimodal.jobs import BadMedia
-from vlserve.multimodal.loader import each
+from vlserve.serving.request import Json
 from vlserve.spec import VisionSpec
+from vlserve.tasks import each
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class Conversion:
                 self.documents.append(self._output.open(source, *surveyed))
 
     def completing(self, complete: Complete) -> Complete:
-        """A line only names its page, which is rendered when its turn comes."""
+        """Wraps `complete`, to render each line's page when its turn comes."""
 
         async def read(_: str, body: bytes, request_id: str, /, *, background: bool) -> Json:
             document, page = self._page(msgspec.json.decode(body)["image_url"])
@@ -88,7 +89,7 @@ class Conversion:
         log.info("Read %d pages in %.0f s: %.1f a minute.", read, seconds, 60 * read / seconds)
 
     def _lines(self) -> Iterator[Line]:
-        """The key is `image_url`, so that the dispatcher allows for the memory of an image."""
+        """A line's body only names its page. The key `image_url` reserves an image's memory."""
         waiting = (
             f"{i}:{page}" for i, d in enumerate(self.documents) for page in sorted(d.waiting)
         )

@@ -9,8 +9,7 @@ from msgspec import Struct, structs
 
 from vlserve.errors import UsageError
 from vlserve.multimodal import formats, limits
-
-Json = dict[str, Any]
+from vlserve.serving.request import Json
 
 _LONGEST_RUN = 20  # of one line
 _PLACE = re.compile(r"<loc_\d+>")

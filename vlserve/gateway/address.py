@@ -8,6 +8,8 @@ import httpx
 
 from vlserve.errors import UsageError
 
+_LOCAL = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+
 
 @dataclass(frozen=True)
 class Address:
@@ -37,7 +39,11 @@ class Address:
         port = parsed.port or (443 if parsed.scheme == "https" else 80)
         return cls(root, parsed.host, port, credentials)
 
+    @property
+    def is_local(self) -> bool:
+        """On this machine, which a proxy that the environment names cannot reach."""
+        return self.host in _LOCAL
+
     def is_at(self, host: str, port: int) -> bool:
         """Whether it leads to a server of this machine that listens there."""
-        here = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
-        return port == self.port and (host == self.host or {host, self.host} <= set(here))
+        return port == self.port and (host == self.host or (host in _LOCAL and self.is_local))

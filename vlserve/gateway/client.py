@@ -5,7 +5,6 @@ import contextlib
 import errno
 import re
 from collections.abc import AsyncIterator, Mapping
-from typing import Any
 
 import httpx
 import msgspec
@@ -13,8 +12,8 @@ import msgspec
 from vlserve.errors import ApiError
 from vlserve.gateway.address import Address
 from vlserve.gateway.transport import LeanTransport
+from vlserve.serving.request import Json
 
-Json = dict[str, Any]
 HeaderTypes = Mapping[str, str] | list[tuple[bytes, bytes]]
 JSON_TYPE = {"content-type": "application/json"}
 
@@ -27,6 +26,7 @@ COUNTERS = {
 }
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 _CODES = {400: "invalid_value", 404: "not_found", 413: "request_too_large", 429: "overloaded"}
+_STATUSES = {code: status for status, code in _CODES.items()} | {"unavailable": 503}
 
 
 class Broken(Exception):
@@ -120,6 +120,3 @@ def refusal(status: int | None, content: bytes) -> ApiError:
         code = "unavailable" if status == 503 else _CODES.get(status, general)
     message = str(error.get("message") or error.get("detail") or f"The engine answered {status}.")
     return ApiError(status, code, message, param if isinstance(param, str) else None)
-
-
-_STATUSES = {code: status for status, code in _CODES.items()} | {"unavailable": 503}

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from vlserve.errors import ApiError, UsageError
+from vlserve.errors import ApiError, UsageError, unavailable
 from vlserve.gateway.address import Address
-from vlserve.gateway.client import COUNTERS, Broken, Client, Json, decode
+from vlserve.gateway.client import COUNTERS, Broken, Client, decode
 from vlserve.gateway.habits import HABITS, UNKNOWN
 from vlserve.gateway.process import ProcessTree
 from vlserve.gateway.watchdog import MAX_PATIENCE, Flight, Watchdog
 from vlserve.journal import bodies
+from vlserve.serving.request import Json
 from vlserve.tasks import first
 
 POLL = 0.1
@@ -175,7 +176,7 @@ class Engine:
 
     async def _first_answer(self) -> None:
         if not (cards := await self.client.models()):
-            raise ApiError(503, "unavailable", "/v1/models names no model")
+            raise unavailable("/v1/models names no model")
         self.cards = cards
         before = {path: await self.client.counters(path) for path in COUNTERS}
         for self._probe_path in PROBES:

@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from vlserve.errors import ApiError, UsageError
+from vlserve.errors import ApiError, UsageError, unavailable
 from vlserve.gateway.client import Broken
 from vlserve.gateway.engine import KNOCK_SECONDS, POLL, Engine, Fault
 from vlserve.gateway.history import History
@@ -117,7 +117,7 @@ class Fleet:
                     return
                 if obstacle := ticket.obstacle():
                     message = f"The engine failed, and {obstacle}. Send the request again."
-                    raise ApiError(503, "unavailable", message)
+                    raise unavailable(message)
         finally:
             self.router.release(ticket)
             self.router.struck.discard(ticket)
@@ -180,7 +180,7 @@ class Fleet:
             ticket.false_starts += 1
             if ticket.false_starts >= MAX_MISHAPS:
                 message = f"The engine keeps failing ({detail}). Send the request again."
-                ticket.verdict = ApiError(503, "unavailable", message)
+                ticket.verdict = unavailable(message)
             return
         ticket.home = upstream
         ticket.mishaps.append(ticket.position)

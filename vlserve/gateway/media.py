@@ -12,10 +12,11 @@ from vlserve.multimodal import formats, limits, sources
 from vlserve.multimodal.allowance import Allowance
 from vlserve.multimodal.attachment import Attachment, Kind
 from vlserve.multimodal.jobs import Header
-from vlserve.multimodal.loader import Loader, Visual, each, off_loop
+from vlserve.multimodal.loader import Loader, Visual
 from vlserve.multimodal.options import Options
 from vlserve.prompt.conversation import FRAME_LIST, content_parts, parse_part
 from vlserve.serving.request import Json
+from vlserve.tasks import each, in_thread_if
 
 # A conversation sends its images again with every turn.
 CACHE_BYTES = 32 * MIB
@@ -52,7 +53,7 @@ class MediaScreen:
         if not found:
             yield body
             return
-        with self._loader.allowance(background) as allowance:
+        with self._loader.reader.allowance(background) as allowance:
             yield _with_parts(body, await self._replacements(found, files, allowance))
 
     async def _replacements(
@@ -61,14 +62,16 @@ class MediaScreen:
         items = {at: _attachment(part, at) for at, part in found.items()}
         sounds = {at: items.pop(at) for at, part in found.items() if part.get("audio_url")}
         self._loader.check_counts(list(items.values()))
-        opened = await self._loader.open_all(list(items.values()), files, allowance, vet=True)
+        opened = await self._loader.open_all(
+            list(items.values()), files, allowance, check_plain=True
+        )
         visuals = [(at, page) for at, pages in zip(items, opened, strict=True) for page in pages]
         urls = await each(lambda pair: self._url(pair[1], allowance), visuals)
         parts: dict[Place, list[Json]] = {at: [] for at in found}
         for (at, visual), url in zip(visuals, urls, strict=True):
             parts[at].append(_part(found[at], visual.item, url))
         for at, sound in sounds.items():  # fetched under our rules, but not decoded
-            ((file,),) = await self._loader.read([sound], files, allowance)
+            ((file,),) = await self._loader.reader.read([sound], files, allowance)
             parts[at].append(_part(found[at], sound, await _unless_inline(sound, file.data)))
         return parts
 
@@ -159,7 +162,7 @@ def _with_parts(body: Json, parts: dict[Place, list[Json]]) -> Json:
 
 
 async def _data_url(data: bytes) -> str:
-    return await off_loop(len(data) // 64, lambda: formats.data_url(data))
+    return await in_thread_if(len(data) >= 4 * MIB, lambda: formats.data_url(data))
 
 
 async def _unless_inline(item: Attachment, data: bytes) -> str:

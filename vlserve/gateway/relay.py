@@ -7,7 +7,7 @@ from functools import cached_property
 import httpx
 import msgspec
 
-from vlserve.errors import ApiError
+from vlserve.errors import ApiError, unavailable
 from vlserve.gateway import chunks, continuation
 from vlserve.gateway.client import JSON_TYPE, Broken, decode, refusal
 from vlserve.gateway.engine import Engine
@@ -99,7 +99,7 @@ class Relay(Ticket):
         engine, endpoint = upstream.engine, self._request.endpoint
         if self.position and isinstance(self._request.input, Chat) and not await engine.continues():
             message = "The engine failed, and it cannot continue an answer. Send the request again."
-            raise ApiError(503, "unavailable", message)
+            raise unavailable(message)
         body = msgspec.json.encode(self._body_for(engine))
         self.sent = upstream.history.begin(self.id, endpoint, body)
         # vLLM makes this its own key for the request, so it is never the same twice.
@@ -231,14 +231,13 @@ class Relay(Ticket):
         simple = request.stream and self.choices == 1 and not request.tools
         if not (sampling.stop and simple and engine.habits.loses_tail):
             return None
-        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
-        return StopStrings(list(filter(None, stops)), sampling.include_stop_str_in_output)
+        return StopStrings(sampling.stop_strings, sampling.include_stop_str_in_output)
 
     def _explained(self, error: ApiError) -> ApiError:
         if not self._resumed_at or error.status >= 500:
             return error
         message = f"The engine failed, and refused to continue the answer: {error.message}"
-        return ApiError(503, "unavailable", message)
+        return unavailable(message)
 
     @cached_property
     def _fingerprint(self) -> bytes:

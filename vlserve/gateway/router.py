@@ -8,12 +8,13 @@ was nobody's, N suspects take log N rounds. Everything else goes to the other en
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Sequence
 
-from vlserve.errors import ApiError
+from vlserve.errors import ApiError, unavailable
 from vlserve.gateway.ticket import Ticket, Upstream
 from vlserve.gateway.watchdog import MAX_PATIENCE
-from vlserve.serving.affinity import Homes
+from vlserve.serving.affinity import Affinity
 from vlserve.supervisor.blame import Blame
 
 # Batch lines leave this share of an engine's seats to live requests.
@@ -29,7 +30,7 @@ class Router:
         self._upstreams = upstreams
         self._blame = blame
         self._seats = seats
-        self._homes = Homes()
+        self._affinity = Affinity()
 
     async def seat(self, ticket: Ticket) -> Upstream:
         """Call `release` however this ends."""
@@ -68,7 +69,7 @@ class Router:
         self._seat_innocents(trusted, set(suspects))
         if not serving and all(map(self._is_lost, self._upstreams)):
             for ticket in list(self.waiting):
-                self.turn_away(ticket, ApiError(503, "unavailable", "No engine is serving."))
+                self.turn_away(ticket, unavailable("No engine is serving."))
 
     def _try(self, upstream: Upstream, suspects: list[Ticket]) -> None:
         seated = upstream.seated
@@ -95,12 +96,10 @@ class Router:
             return ticket.home if ticket.home in free else None  # it may yet prove fatal
         if len(self._upstreams) == 1:
             return free[0]
-        homes = self._homes
-        homes.replicas = len(free)
-        homes.open = type(homes.open)({u.engine.url: len(u.seated) for u in free})
-        usual = homes.find(ticket.conversation)
+        load = Counter({u.engine.url: len(u.seated) for u in free})
+        usual = self._affinity.find(ticket.conversation, load, len(free))
         chosen = min(free, key=lambda u: (u.engine.url != usual, len(u.seated), u.last_seated))
-        homes.settle(ticket.conversation, chosen.engine.url)
+        self._affinity.remember(ticket.conversation, chosen.engine.url)
         return chosen
 
     def _give(self, ticket: Ticket, upstream: Upstream) -> None:

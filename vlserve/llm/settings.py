@@ -6,8 +6,7 @@ from typing import Any
 import click
 import msgspec
 
-from vlserve.cli.options import SettingsCommand, settings_options
-from vlserve.cli.run_batch import SERVER_ONLY
+from vlserve.cli.options import SERVER_ONLY, SettingsCommand, settings_options
 from vlserve.config import Settings
 
 # Nobody waits at a socket, and a slow machine may take hours over a full batch of long answers.

@@ -48,7 +48,7 @@ class Source(Struct, frozen=True):
 class ProbeImage(Struct, frozen=True, tag=True):
     pages: Ranges = EVERY_PAGE
     source: Source = Source()
-    vet: bool = False  # also find out whether the file is plain, which takes more than its header
+    check_plain: bool = False  # sets `Pages.plain`, which takes more than the header
 
 
 class DecodeImage(Struct, frozen=True, tag=True):
@@ -77,7 +77,7 @@ class DecodeVideo(Struct, frozen=True, tag=True):
 class Pages(Struct, frozen=True, tag=True):
     count: int  # in the whole file
     headers: dict[int, Header]  # of those asked for, by number
-    plain: bool = False  # it was vetted, and `ExportImage` would give the file itself
+    plain: bool = False  # it was checked, and `ExportImage` would give the file itself
 
 
 class Piece(Struct, frozen=True, tag=True):

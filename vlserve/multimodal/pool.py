@@ -14,17 +14,17 @@ import psutil
 
 from vlserve.channel import AsyncChannel
 from vlserve.children import import_path
-from vlserve.errors import ApiError
+from vlserve.errors import unavailable
 from vlserve.multimodal import jobs
 from vlserve.multimodal.jobs import BadMedia, Job, Piece, Reply
 from vlserve.multimodal.timeout import running_timeout
 from vlserve.resources import usable_cores
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _GRACE = 0.25  # for a cancelled job to finish in: about what a new worker costs
 _FROZEN = 5.0  # a worker waits for nothing, so this long without CPU time means that it is stuck
-_LOOKS = 8  # at a worker, in that time
+_CHECKS = 8  # of a worker's CPU time, in that period
 _LONGEST_REPLY = 1 << 30
 
 Answer = tuple[jobs.Final, list[Piece]]
@@ -130,7 +130,7 @@ class Pool:
                 raise BadMedia(reply.reason)
             return reply, pieces
         if not guilty:
-            raise ApiError(503, "unavailable", "no image worker could be started")
+            raise unavailable("no image worker could be started")
         raise BadMedia("the file crashed or froze the decoder twice")
 
     async def _submit(self, job: Job, data: bytes, seconds: float) -> Answer:
@@ -144,7 +144,7 @@ class Pool:
             asyncio.get_running_loop().call_later(_GRACE, task.cancel)
             raise
         if task.cancelled():
-            raise ApiError(503, "unavailable", "the server is stopping")
+            raise unavailable("the server is stopping")
         return task.result()
 
     def _finished(self, task: asyncio.Task[Answer]) -> None:
@@ -180,22 +180,22 @@ class Pool:
             await worker.kill()
             self._report("media_worker_died", worker)
         if self._closed:
-            raise ApiError(503, "unavailable", "the server is stopping")
+            raise unavailable("the server is stopping")
         try:
             return _Worker()
         except OSError as error:
-            raise ApiError(503, "unavailable", f"cannot start an image worker: {error}") from error
+            raise unavailable(f"cannot start an image worker: {error}") from error
 
     async def _watch(self, worker: _Worker, work: asyncio.Task[Answer], seconds: float) -> Answer:
-        """It counts looks and reads no clock, so a pause of all processes is no fault."""
+        """Time is counted in checks of the worker, so a pause of all processes is no fault."""
         used, idle = None, 0
-        period = min(self._patience, seconds / 2) / _LOOKS
+        period = min(self._patience, seconds / 2) / _CHECKS
         try:
             async with running_timeout(seconds):
                 while not (await asyncio.wait([work], timeout=period))[0]:
                     cpu = worker.cpu_seconds()
                     used, idle = cpu, idle + 1 if cpu == used else 0
-                    if idle > _LOOKS:
+                    if idle > _CHECKS:
                         raise _Fault("media_worker_stuck", worker)
         except TimeoutError:
             raise _Fault("media_timeout", worker) from None
@@ -203,7 +203,5 @@ class Pool:
 
     def _report(self, kind: str, worker: _Worker) -> None:
         process = worker.process
-        logger.warning(
-            "fault %s: image worker %d, status %s", kind, process.pid, process.returncode
-        )
+        log.warning("fault %s: image worker %d, status %s", kind, process.pid, process.returncode)
         self._on_fault(kind)

@@ -95,7 +95,8 @@ def _probe(document: Document, job: jobs.ProbeImage) -> jobs.Pages:
             if number not in headers:
                 with _explained(f"page {number}: " if document.paged else ""):
                     headers[number] = _header(document, number - 1)
-    return jobs.Pages(count, headers, job.vet and count == 1 and _is_plain(document, headers[1]))
+    plain = job.check_plain and count == 1 and _is_plain(document, headers[1])
+    return jobs.Pages(count, headers, plain)
 
 
 def _is_plain(document: Document, header: Header) -> bool:

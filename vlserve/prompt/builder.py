@@ -1,6 +1,6 @@
 """From a client's messages or prompt to a `Prompt`.
 
-The steps go from cheap to dear, and each may refuse the request: its shape, its text, the files,
+The steps go from cheap to costly, and each may refuse the request: its shape, its text, the files,
 their headers, and only then their pixels.
 """
 
@@ -22,7 +22,7 @@ from vlserve.errors import ApiError, UsageError, invalid
 from vlserve.multimodal.allowance import Allowance
 from vlserve.multimodal.attachment import Attachment, Kind
 from vlserve.multimodal.layout import Budget, Layout
-from vlserve.multimodal.loader import Decoded, Loader, Visual, blame, each
+from vlserve.multimodal.loader import Decoded, Loader, Visual
 from vlserve.multimodal.options import Defaults, every_frame
 from vlserve.prompt.chat import ChatRenderer
 from vlserve.prompt.conversation import attachments, parse_media, parse_messages, with_pages
@@ -31,6 +31,7 @@ from vlserve.prompt.structure import task_tokens
 from vlserve.prompt.template import find_templates
 from vlserve.prompt.tokenizer import SLOT_ID, Tokenizer, well_formed
 from vlserve.spec import Checkpoint
+from vlserve.tasks import each, in_thread_if
 from vlserve.types import Grid, ImageSpan, Prompt
 
 _SHORT = 2000  # characters of text that are quicker to handle here than in a thread
@@ -113,7 +114,7 @@ class PromptBuilder:
                     self.tokenizer, well_formed(prompt), max_tokens, "prompt", add_special_tokens
                 )
 
-            ids = encode() if len(prompt) < _SHORT else await asyncio.to_thread(encode)
+            ids = await in_thread_if(len(prompt) >= _SHORT, encode)
         else:
             ids = prompt
             if len(ids) > max_tokens:
@@ -153,7 +154,7 @@ class PromptBuilder:
         defaults = Defaults(processor_kwargs or {}, "mm_processor_kwargs")
         items = self._with_defaults([item for _, item in sorted(places.items())], defaults)
         budget = _budget(items, len(plain.prompt.token_ids), max_tokens, max_span_tokens)
-        with self.loader.allowance(background) as allowance:
+        with self.loader.reader.allowance(background) as allowance:
             opened = await self.loader.open_all(items, files, allowance, "multi_modal_data")
             return await self._with_media(
                 well_formed(prompt),
@@ -183,15 +184,7 @@ class PromptBuilder:
 
         Work in the `background` leaves a worker free for other requests.
         """
-        renderer = self._renderers.get("tool_use" if tools else "") or self._renderers.get(
-            "default"
-        )
-        if renderer is None:
-            raise invalid(
-                "this model has no chat template: use /v1/completions, or serve it with "
-                "--chat-template",
-                "messages",
-            )
+        renderer = self._renderer(bool(tools))
         defaults = Defaults(processor_kwargs or {}, "mm_processor_kwargs")
         extras = [tools, template_kwargs]
 
@@ -205,20 +198,27 @@ class PromptBuilder:
             text = renderer.render(conversation, tools, *flags, template_kwargs or {})
             return items, text, encode_within(self.tokenizer, text, max_tokens, "messages")
 
-        short = measure([messages, extras], _SHORT) <= _SHORT
-        items, text, ids = render([]) if short else await asyncio.to_thread(render, [])
+        long = measure([messages, extras], _SHORT) > _SHORT
+        items, text, ids = await in_thread_if(long, partial(render, []))
         if not ids:
             raise invalid("the chat template made an empty prompt", "messages")
         if not items:
             return Built(Prompt(tuple(ids)))
         items = self._with_defaults(items, defaults)
-        with self.loader.allowance(background) as allowance:
+        with self.loader.reader.allowance(background) as allowance:
             opened = await self.loader.open_all(items, {} if files is None else files, allowance)
             if any(len(pages) > 1 for pages in opened):
                 _, text, ids = await asyncio.to_thread(render, [len(pages) for pages in opened])
                 opened = [[page] for pages in opened for page in pages]
             budget = _budget(items, len(ids), max_tokens, max_span_tokens)
             return await self._with_media(text, "messages", opened, max_tokens, budget, allowance)
+
+    def _renderer(self, with_tools: bool) -> ChatRenderer:
+        name = "tool_use" if with_tools and "tool_use" in self._renderers else "default"
+        if name not in self._renderers:
+            advice = "use /v1/completions, or serve it with --chat-template"
+            raise invalid(f"this model has no chat template: {advice}", "messages")
+        return self._renderers[name]
 
     async def _with_media(
         self,
@@ -238,8 +238,8 @@ class PromptBuilder:
             raise too_long(f"more than {in_spans:,}", max_tokens, param, in_spans)
 
         text = self._expand(text, opened, layouts)
-        encode = partial(self.tokenizer.encode_escaped, add_special_tokens=add_special_tokens)
-        ids = encode(text) if len(text) < _SHORT else await asyncio.to_thread(encode, text)
+        encode = partial(self.tokenizer.encode_escaped, text, add_special_tokens)
+        ids = await in_thread_if(len(text) >= _SHORT, encode)
         total = len(ids) + in_spans - sum(layout.spans for layout in layouts)
         if total > max_tokens:
             raise too_long(f"{total:,}", max_tokens, param, in_spans)
@@ -279,7 +279,7 @@ class PromptBuilder:
         assert self._geometry is not None
         item = visual.item
         lay_out = self._geometry.image if item.kind == "image" else self._geometry.video
-        with blame(item, visual.page):
+        with item.named_in_errors(visual.page):
             return lay_out(visual.header, item.options, budget)
 
     def _expand(self, text: str, opened: list[list[Visual]], layouts: list[Layout]) -> str:

@@ -33,6 +33,7 @@ _MEDIA_FIELDS: dict[str, tuple[Kind, str]] = {
 FILE_TYPES = ("file", "input_file")
 _FILE_FIELDS = ("file_data", "file_url", "file_id")
 _PAGES = re.compile(r"\s*([1-9][0-9]{0,8})\s*(-\s*([1-9][0-9]{0,8})?\s*)?")
+_LONGEST_ARGUMENTS = 1 << 20  # that are parsed, which takes many times their size
 FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's form: JPEG frames, separated by commas
 
 
@@ -254,19 +255,19 @@ def _call(call: Any, param: str) -> ToolCall:
     arguments = function.get("arguments")
     if arguments is None or arguments == "":
         arguments = {}
-    elif isinstance(arguments, str):
-        arguments = _as_object(arguments)
+    elif isinstance(arguments, str) and len(arguments) <= _LONGEST_ARGUMENTS:
+        # Templates expect an object. A model may have written something else, and that is kept.
+        parsed = parse_arguments(arguments)
+        arguments = arguments if parsed is None else parsed
     return ToolCall(param, _string(call, "id", param), name, arguments)
 
 
-def _as_object(arguments: str) -> Any:
-    """Templates expect an object. A model may have written something else, and that is kept."""
-    if len(arguments) > 1 << 20:  # parsed, it would take many times its size
-        return arguments
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """A tool call's arguments, or None if they are not a whole JSON object."""
     try:
-        return msgspec.json.decode(arguments, type=dict)
+        return msgspec.json.decode(text, type=dict)
     except (ValueError, msgspec.DecodeError, RecursionError):
-        return arguments
+        return None
 
 
 def _string(holder: dict[str, Any], field: str, param: str) -> str | None:

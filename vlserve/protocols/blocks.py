@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct, field
 
 from vlserve.errors import ApiError, invalid
+from vlserve.prompt.conversation import parse_arguments
 from vlserve.protocols.openai import read
 from vlserve.protocols.openai.replies import Columns, logprob, new_id
 from vlserve.protocols.openai.schema import CHAT
@@ -65,7 +66,7 @@ class Transcript:
         self.assistant(at)
         self._messages[-1].setdefault("tool_calls", []).append(call)
 
-    def blame(self, error: ApiError) -> ApiError:
+    def locate(self, error: ApiError) -> ApiError:
         """The same error, pointing into the client's body."""
         param = ours = error.param or ""
         while ours and ours not in self._params:
@@ -84,11 +85,7 @@ class Block(Struct):
     scores: Columns = field(default_factory=Columns)
 
     def arguments(self) -> Json | None:
-        """None if they were cut short, or are malformed."""
-        try:
-            return msgspec.json.decode(self.text.getvalue(), type=dict)
-        except (msgspec.DecodeError, RecursionError):
-            return None
+        return parse_arguments(self.text.getvalue())
 
 
 class BlockTranslator(Translator):

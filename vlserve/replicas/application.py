@@ -12,9 +12,9 @@ from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.http.exchange import App
 from vlserve.logs import setup_logging
-from vlserve.replicas.affinity import HintedRouter
-from vlserve.replicas.pool import Pool
+from vlserve.replicas.pool import ReplicaPool
 from vlserve.replicas.replica import Replica
+from vlserve.replicas.router import HintedRouter
 from vlserve.server import Server
 
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
@@ -62,7 +62,7 @@ class _ServedIngress:
         setup_logging()
         # So that the key need not stand in a config file.
         key = settings.api_key or os.environ.get("VLSERVE_API_KEY")
-        self._server = Server(Pool(msgspec.structs.replace(settings, api_key=key), replicas))
+        self._server = Server(ReplicaPool(msgspec.structs.replace(settings, api_key=key), replicas))
         await self._server.start()
 
     def __serve_build_asgi_app__(self) -> App:

@@ -16,14 +16,14 @@ from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.replicas import local
 from vlserve.replicas.application import QUIET, replicas
-from vlserve.replicas.pool import Pool
+from vlserve.replicas.pool import ReplicaPool
 from vlserve.resources import usable_cores
 from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-class Cluster(Pool):
+class Cluster(ReplicaPool):
     """A pool that deploys its own replicas."""
 
     def __init__(self, settings: Settings, address: str | None) -> None:
@@ -36,8 +36,7 @@ class Cluster(Pool):
 
     async def find_model(self) -> Checkpoint:
         if not self._address:  # once for all replicas, with progress and with clear errors
-            settings = self.settings
-            await asyncio.to_thread(checkpoint_for, settings)
+            await asyncio.to_thread(checkpoint_for, self.settings)
         handler = signal.getsignal(signal.SIGTERM)
         self._join()
         signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without draining

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,10 +15,10 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from vlserve.config import Settings
-from vlserve.errors import ApiError
-from vlserve.replicas.affinity import avoid, prefer
+from vlserve.errors import ApiError, unavailable
 from vlserve.replicas.replica import Parcel, Report
-from vlserve.serving.affinity import Homes, conversation_key
+from vlserve.replicas.router import avoid, prefer
+from vlserve.serving.affinity import Affinity, conversation_key
 from vlserve.serving.backend import Backend
 from vlserve.serving.events import Emit, Started
 from vlserve.serving.request import Json, Request
@@ -41,7 +42,7 @@ class _Route:
     streamed: bool = False
 
 
-class Pool(Backend):
+class ReplicaPool(Backend):
     _model_card: Json  # once started
 
     def __init__(self, settings: Settings, handle: DeploymentHandle | None) -> None:
@@ -52,7 +53,9 @@ class Pool(Backend):
             structs.replace(settings, max_queued_requests=sys.maxsize, max_queued_bytes=nbytes)
         )
         self._handle = handle
-        self._homes = Homes()
+        self._affinity = Affinity()
+        self._open = Counter[str]()  # requests at each replica
+        self._replicas = 1  # at the last report
 
     async def find_model(self) -> Checkpoint:
         assert self._handle is not None
@@ -76,7 +79,7 @@ class Pool(Backend):
         return self._model_card
 
     def describe(self) -> str:
-        return f"{self._homes.replicas} replicas"
+        return f"{self._replicas} replicas"
 
     async def render_metrics(self) -> bytes:
         reports = await self._gather_reports(with_metrics=True)
@@ -98,7 +101,7 @@ class Pool(Backend):
         route = _Route(None)
         if not request.background:  # a batch line goes to the least loaded
             route.key = await asyncio.to_thread(conversation_key, request.body)
-        home = self._homes.find(route.key)
+        home = self._affinity.find(route.key, self._open, self._replicas)
         hint = prefer(home) if home else ""
         for _ in range(ATTEMPTS - 1):
             try:
@@ -118,8 +121,8 @@ class Pool(Backend):
             async with asyncio.timeout(PLACEMENT_SECONDS):
                 parcel: Parcel = await anext(parcels)
             route.replica = parcel.replica
-            self._homes.settle(route.key, parcel.replica)
-            self._homes.open[parcel.replica] += 1
+            self._affinity.remember(route.key, parcel.replica)
+            self._open[parcel.replica] += 1
             try:
                 async for parcel in parcels:
                     request.files |= parcel.fetched
@@ -131,7 +134,7 @@ class Pool(Backend):
                         route.streamed |= request.stream and not isinstance(event, Started)
                         await emit(event)
             finally:
-                self._homes.open -= {parcel.replica: 1}
+                self._open -= {parcel.replica: 1}
             finished = parcel.last
         except _LOST as error:
             log.warning("Request %s lost its replica: %s.", request.id, type(error).__name__)
@@ -155,12 +158,12 @@ class Pool(Backend):
         reports = [result for result in results if isinstance(result, Report)]
         if reports:
             self._model_card, self.details = reports[0].model_card, reports[0].details
-            self._homes.replicas = len(reports)
+            self._replicas = len(reports)
         return sorted(reports, key=lambda report: report.replica)
 
 
 def _gone() -> ApiError:
-    return ApiError(503, "unavailable", "The replica that had this request is gone.")
+    return unavailable("The replica that had this request is gone.")
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What is told of each request: its metrics, its capture record and its line in the log."""
+"""What is recorded of each request: its metrics, its capture record and its line in the log."""
 
 import logging
 import time

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from vlserve.config import Settings
-from vlserve.errors import ApiError, invalid
+from vlserve.errors import ApiError, invalid, queue_full
 
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
@@ -62,8 +62,7 @@ class BodyReader:
                 if size > limit:
                     raise too_large(limit)
                 if others and others + size > (most := self._settings.max_queued_bytes):
-                    message = f"The queue is full: its limit is {most} bytes (--max-queued-bytes)."
-                    raise ApiError(429, "overloaded", f"{message} Try again soon.")
+                    raise queue_full(f"{most} bytes (--max-queued-bytes)")
                 self.reading += buffer.write(chunk)
             return buffer.getvalue()
         finally:
@@ -90,7 +89,7 @@ async def parse(data: bytes | bytearray) -> dict[str, Any]:
 
 
 class _Turns:
-    """Keeps large decodes apart. Bodies that come together would else stop the loop together."""
+    """Keeps large decodes apart. Back to back, they would stop the loop for their sum."""
 
     GAP_SECONDS = 0.02
 

@@ -14,29 +14,28 @@ from vlserve.serving.request import Prompts
 class Choice:
     def __init__(self, prepared: Prepared, index: int, tokenizer: Tokenizer, usage: Usage) -> None:
         """Its tokens are added to `usage`."""
-        request, draw, form = prepared.request, prepared.draws[index], prepared.tool_format
+        request, own, form = prepared.request, prepared.choices[index], prepared.tool_format
         sampling, tools = request.sampling, request.tools
-        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
         self.stopped = False  # by its text, which the engine knows nothing of
         self._index = index
         self._usage = usage
-        self._echo, self._offset = draw.echo, len(draw.echo)
+        self._echo, self._offset = own.echo, len(own.echo)
         self._only_echo = isinstance(request.input, Prompts) and request.input.only_echo
-        self._scored = draw.params.logprobs is not None
+        self._scored = own.params.logprobs is not None
         self._tokenizer = tokenizer
         keep_stop = sampling.include_stop_str_in_output
-        self._silent = frozenset(() if keep_stop else draw.params.stop_token_ids)
+        self._silent = frozenset(() if keep_stop else own.params.stop_token_ids)
         tags = [form.OPEN, form.CLOSE] if tools else []
-        tags += [reasoning.OPEN, reasoning.CLOSE] if draw.split else []
+        tags += [reasoning.OPEN, reasoning.CLOSE] if own.split else []
         self._detokenizer = Detokenizer(
             tokenizer,
-            [stop for stop in stops if stop],
+            sampling.stop_strings,
             keep_stop=keep_stop,
             skip_special=sampling.skip_special_tokens,
             visible=tags,
             min_tokens=sampling.min_tokens,
         )
-        self._reasoning = reasoning.ReasoningParser(draw.split == "opened") if draw.split else None
+        self._reasoning = reasoning.ReasoningParser(own.split == "opened") if own.split else None
         self._shows_reasoning = request.reasoning.include
         self._calls = form(tools) if tools else None
 

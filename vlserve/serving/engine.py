@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Sequence
+from functools import partial
 
 from vlserve.checkpoint import checkpoint_for
 from vlserve.config import Settings
@@ -18,6 +18,7 @@ from vlserve.spec import Checkpoint
 from vlserve.supervisor.child import Launcher
 from vlserve.supervisor.generation import Generation, Origin
 from vlserve.supervisor.supervisor import Supervisor
+from vlserve.tasks import together
 
 # Between turns of the event loop: scores of a prompt, and of each choice's tokens.
 SCORES_AT_ONCE, SAMPLES_AT_ONCE = 64, 16
@@ -61,12 +62,7 @@ class EngineBackend(Backend):
         return checkpoint
 
     async def start(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(self.supervisor.start())
-                group.create_task(self._preparer.start())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        await together(self.supervisor.start(), self._preparer.start())
         self._preparer.fit(self.supervisor.capacity)
         self.metrics.sized(self.supervisor.capacity, self.settings.enable_prefix_caching)
         self.details = self.supervisor.capacity.details
@@ -79,25 +75,23 @@ class EngineBackend(Backend):
 
     async def generate(self, request: Request, emit: Emit) -> None:
         prepared = await self._preparer.prepare(request)
-        draws, n = prepared.draws, request.sampling.n
-        prompts = [draw.prompt.token_ids for draw in draws[::n]]
-        seed, prompt_tokens = prepared.seed, sum(map(len, prompts))
-        await emit(
-            Started(seed=seed, choices=len(draws), prompt_tokens=prompt_tokens, prompts=prompts)
-        )
-        seeded = {**request.body, "seed": prepared.seed}
+        n, seed = request.sampling.n, prepared.seed
+        prompts = [choice.prompt.token_ids for choice in prepared.choices[::n]]
+        count, prompt_tokens = len(prepared.choices), sum(map(len, prompts))
+        await emit(Started(seed=seed, choices=count, prompt_tokens=prompt_tokens, prompts=prompts))
+        seeded = {**request.body, "seed": seed}
         origin = Origin(request.id, request.endpoint, seeded, request.files, request.arrival)
         usage, tokenizer = Usage(prompt_tokens=prompt_tokens), self._preparer.tokenizer
-        choices = [Choice(prepared, index, tokenizer, usage) for index in range(len(draws))]
-        submit, background = self.supervisor.submit, request.background
+        choices = [Choice(prepared, index, tokenizer, usage) for index in range(count)]
+        submit = partial(self.supervisor.submit, origin, background=request.background)
         generations: list[Generation] = []
         try:
-            for draw in draws:
-                generations.append(submit(origin, draw.prompt, draw.params, background=background))
+            for choice in prepared.choices:
+                generations.append(submit(choice.prompt, choice.params))
             if request.prompt_logprobs is not None:
-                for index in range(len(draws)):
+                for index in range(count):
                     await self._score_prompt(index, generations[index - index % n], emit)
-            await _follow_all(choices, generations, emit)
+            await together(*map(partial(_follow, emit=emit), choices, generations))
         finally:
             for generation in generations:
                 generation.cancel()
@@ -138,20 +132,6 @@ class EngineBackend(Backend):
     @property
     def load(self) -> Load:
         return self.supervisor.load
-
-
-async def _follow_all(
-    choices: Sequence[Choice], generations: Sequence[Generation], emit: Emit
-) -> None:
-    """Returns when every choice has ended. One that fails ends the others."""
-    if len(choices) == 1:
-        return await _follow(choices[0], generations[0], emit)
-    try:
-        async with asyncio.TaskGroup() as group:
-            for choice, generation in zip(choices, generations, strict=True):
-                group.create_task(_follow(choice, generation, emit))
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
 
 
 async def _follow(choice: Choice, generation: Generation, emit: Emit) -> None:

@@ -1,4 +1,4 @@
-"""What a backend tells of an answer: `Started`, then `Delta`s, then `Usage`."""
+"""The events of an answer, as a backend emits them: `Started`, then `Delta`s, then `Usage`."""
 
 import io
 from collections.abc import Awaitable, Callable, Sequence

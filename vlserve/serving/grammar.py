@@ -10,9 +10,10 @@ from asyncio.subprocess import DEVNULL, PIPE
 from pathlib import Path
 from typing import NamedTuple
 
+from cachetools import LRUCache
 from llguidance import regex_to_lark
 
-from vlserve.errors import ApiError, invalid
+from vlserve.errors import ApiError, invalid, unavailable
 from vlserve.prompt.tokenizer import Tokenizer
 from vlserve.serving import body, reasoning
 from vlserve.serving.lark import json_rule, literal
@@ -136,7 +137,7 @@ class GrammarChecker:
 
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(COMPILERS)
-        self._problems: dict[bytes, str] = {}  # the most recently used comes last
+        self._problems: LRUCache[bytes, str] = LRUCache(REMEMBERED)  # empty for a sound grammar
 
     async def check(self, grammar: Grammar) -> None:
         _check_size(len(grammar.source), grammar.param)
@@ -145,10 +146,7 @@ class GrammarChecker:
             async with self._slots:
                 if key not in self._problems:
                     self._problems[key] = await _compile(grammar.spelled_out or grammar.source)
-        problem = self._problems[key] = self._problems.pop(key)
-        if len(self._problems) > REMEMBERED:
-            del self._problems[next(iter(self._problems))]
-        if problem:
+        if problem := self._problems[key]:
             raise invalid(f"Cannot use {grammar.param}: {problem}", grammar.param, "invalid_schema")
 
 
@@ -185,4 +183,4 @@ async def _compile(source: str) -> str:
 
 
 def _interrupted() -> ApiError:
-    return ApiError(503, "unavailable", "The schema's compiler did not finish. Try again.")
+    return unavailable("The schema's compiler did not finish. Try again.")

@@ -24,19 +24,19 @@ _CHARACTERS_PER_TOKEN = 8  # more than any usual text has
 _DESCRIBED = ("param", "kind", "page", "width", "height", "tokens", "spans", "grid", "rows", "cols")
 
 
-class Draw(Struct, frozen=True):
-    """One sequence for the engine, which makes one choice of the reply."""
+class PreparedChoice(Struct, frozen=True):
+    """The sequence that the engine runs for one choice of the reply."""
 
     prompt: Prompt
     params: SamplingParams
     echo: str = ""
-    split: reasoning.Start | None = None  # set if its reasoning is to be told from its text
+    split: reasoning.Start | None = None  # set if its reasoning is to be split from its text
 
 
 class Prepared(Struct, frozen=True, kw_only=True):
     request: Request
     seed: int
-    draws: tuple[Draw, ...]  # `sampling.n` for each prompt in turn
+    choices: tuple[PreparedChoice, ...]  # `sampling.n` for each prompt in turn
     tool_format: type[ToolFormat]
 
 
@@ -94,7 +94,7 @@ class Preparer:
         return Prepared(
             request=request,
             seed=seed,
-            draws=tuple(self._draws(request, built, params, seed)),
+            choices=tuple(self._choices(request, built, params, seed)),
             tool_format=self._tool_format,
         )
 
@@ -150,14 +150,14 @@ class Preparer:
         )
         return [built]
 
-    def _draws(
+    def _choices(
         self, request: Request, built: Sequence[Built], params: SamplingParams, seed: int
-    ) -> list[Draw]:
+    ) -> list[PreparedChoice]:
         sampling, echoes = request.sampling, [""] * len(built)
         if isinstance(request.input, Prompts) and request.input.echo:
             decode = self.tokenizer.decode
             echoes = [p if isinstance(p, str) else decode(p, False) for p in request.input.prompts]
-        draws = []
+        choices = []
         for each, echo in zip(built, echoes, strict=True):
             prompt = structs.replace(each.prompt, cache_salt=sampling.cache_salt)
             # The engine is sent a copy of the prompt for each choice.
@@ -173,11 +173,11 @@ class Preparer:
                     seed=choice_seed(seed, index),
                     prompt_logprobs=None if index else request.prompt_logprobs,
                 )
-                draws.append(Draw(prompt, own, echo, split))
-        return draws
+                choices.append(PreparedChoice(prompt, own, echo, split))
+        return choices
 
     def _with_words(self, params: SamplingParams, request: Request) -> SamplingParams:
-        """Neither reaches the model, so control tokens in them are meant."""
+        """Adds the bad words and the prediction. Neither is in the prompt, so none is escaped."""
         encode, longest = self.tokenizer.encode, self.max_model_len
         words = [space + w.lstrip() for w in request.sampling.bad_words for space in ("", " ")]
         banned = dict.fromkeys(tuple(encode(word)) for word in words)
@@ -189,12 +189,12 @@ class Preparer:
     def _with_reasoning(
         self, params: SamplingParams, request: Request, prompt: Prompt
     ) -> tuple[SamplingParams, reasoning.Start | None]:
-        """With its budget, and its grammar put off. Also how to split the text, if at all."""
-        asked, parser, tokenizer = (
-            request.reasoning,
-            self._settings.reasoning_parser,
-            self.tokenizer,
-        )
+        """Adds the reasoning's budget, and makes the grammar bind only after the reasoning.
+
+        Also says how the answer starts, if its reasoning is to be split from its text.
+        """
+        asked, parser = request.reasoning, self._settings.reasoning_parser
+        tokenizer = self.tokenizer
         separate = bool(parser or not asked.include) if asked.separate is None else asked.separate
         separate &= isinstance(request.input, Chat)
         waits = bool(params.grammar and (separate or parser))

@@ -59,6 +59,10 @@ class Sampling(Struct, kw_only=True):
     repetition_detection: Repetition | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
+    @property
+    def stop_strings(self) -> list[str]:
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
 
 class Chat(Struct, kw_only=True):
     """A conversation, in the form that chat templates take. The prompt builder checks it."""

@@ -45,6 +45,8 @@ class Overrides:
         values = {name: v for name, v in self._values.items() if not _sent(request, name)}
         if self._cap:
             values["max_tokens"] = min(self._cap, request.sampling.max_tokens or self._cap)
+        if not values:
+            return request
         return structs.replace(request, sampling=structs.replace(request.sampling, **values))
 
 
@@ -120,7 +122,7 @@ def choice_seed(seed: int, index: int) -> int:
 
 
 def _sent(request: Request, name: str) -> bool:
-    """Under any of its names, or as the zero that is also a penalty's default."""
+    """Only the body tells a penalty of 0 from none, and only `sampling` knows other spellings."""
     return bool(getattr(request.sampling, name)) or request.body.get(name) is not None
 
 

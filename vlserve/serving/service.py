@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from typing import TypeVar
 
-from vlserve.errors import ApiError
+from vlserve.errors import ApiError, unavailable
 from vlserve.journal.capture import CaptureWriter
 from vlserve.served import Served
 from vlserve.serving.account import Account
@@ -240,7 +240,7 @@ class Service:
             if not deadline.expired():
                 raise
             if self._ending:
-                raise ApiError(503, "unavailable", "The server is shutting down.") from None
+                raise unavailable("The server is shutting down.") from None
             message = f"The request was not done in {seconds:g} s, the server's --request-timeout."
             raise ApiError(504, "timeout", message) from None
         finally:
@@ -252,12 +252,12 @@ class Service:
         if self._draining or self.backend.given_up.is_set():
             status = "failed" if self.backend.given_up.is_set() else "draining"
             message = f"The server is not taking requests: its status is {status}."
-            raise ApiError(503, "unavailable", message)
+            raise unavailable(message)
         return self._admission.hold(nbytes, background, self.backend.load.waiting)
 
     def _check_ready(self) -> None:
         if not self._ready:
-            raise ApiError(503, "unavailable", "The server is starting.")
+            raise unavailable("The server is starting.")
 
     def _note_arrival(self, account: Account, data: bytes) -> None:
         if self._capture is not None:

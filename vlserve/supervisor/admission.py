@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from cachetools import TTLCache
 
 from vlserve.config import Settings
-from vlserve.errors import ApiError, invalid
+from vlserve.errors import ApiError, invalid, queue_full
 from vlserve.supervisor.blame import Suspect
 from vlserve.types import Prompt
 
@@ -36,7 +36,7 @@ class Admission:
             self.live >= self._settings.max_num_seqs + limit
             or waiting - self._background_sequences >= max(limit, 1)
         ):
-            raise _overloaded(f"{limit} requests (--max-queued-requests)")
+            raise queue_full(f"{limit} requests (--max-queued-requests)")
         self._check_bytes(nbytes, background, others=self.live + self.background)
         self._count(1, nbytes, background)
         try:
@@ -84,13 +84,13 @@ class Admission:
             message = f"The reply is over {limit} bytes (--max-queued-bytes). Stream it."
             raise invalid(message, "stream", "reply_too_large")
         if grown > 0 and sum(self._replies.values()) > limit:
-            raise _overloaded(f"{limit} bytes (--max-queued-bytes)")
+            raise queue_full(f"{limit} bytes (--max-queued-bytes)")
 
     def _check_bytes(self, nbytes: int, background: bool, others: int) -> None:
         """A request that has the server to itself always fits."""
         limit = self._settings.max_queued_bytes
         if others > 0 and self.bytes + nbytes > (limit // 2 if background else limit):
-            raise _overloaded(f"{limit} bytes (--max-queued-bytes)")
+            raise queue_full(f"{limit} bytes (--max-queued-bytes)")
 
     def _count(self, requests: int, nbytes: int, background: bool) -> None:
         self.bytes += nbytes
@@ -114,7 +114,3 @@ class Quarantine:
         until, message = entry
         left = until - time.monotonic()
         return ApiError(500, "engine_fault", f"{message} It is refused for {left:.0f} s more.")
-
-
-def _overloaded(limit: str) -> ApiError:
-    return ApiError(429, "overloaded", f"The queue is full: its limit is {limit}. Try again soon.")

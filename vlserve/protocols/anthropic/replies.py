@@ -44,7 +44,7 @@ class MessagesTranslator(BlockTranslator):
         return self._write([ending, {"type": "message_stop"}])
 
     def error(self, error: ApiError) -> Json:
-        return error_body(self._transcript.blame(error))
+        return error_body(self._transcript.locate(error))
 
     def _opening(self) -> Iterable[Json]:
         return [{"type": "message_start", "message": self._message()}]

@@ -16,7 +16,7 @@ MAX_LOGPROBS = 20
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Natural = Annotated[int, Meta(ge=0, le=1 << 31)]
-Options = Annotated[list[str], Meta(min_length=1)]
+Choices = Annotated[list[str], Meta(min_length=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
 # The prompt builder checks messages itself, so their schema here only describes them.
@@ -78,7 +78,7 @@ class StructuredOutputs(Struct):
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
-    choice: Options | None = None
+    choice: Choices | None = None
     grammar: Annotated[str, Meta(description="In llguidance's dialect of Lark.")] | None = None
 
 
@@ -163,7 +163,7 @@ class Generate(Sampling, kw_only=True):
     # Other spellings of `structured_outputs`.
     guided_json: Json | str | None = None
     guided_regex: str | None = None
-    guided_choice: Options | None = None
+    guided_choice: Choices | None = None
     guided_grammar: str | None = None
     json_schema: Json | str | None = None
     regex: str | None = None

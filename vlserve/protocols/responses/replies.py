@@ -97,7 +97,7 @@ class ResponsesTranslator(BlockTranslator):
         return self._write([{"type": "response.failed", "response": failed}, told])
 
     def error(self, error: ApiError) -> Json:
-        return self._transcript.blame(error).body()
+        return self._transcript.locate(error).body()
 
     @property
     def _ended_well(self) -> bool:

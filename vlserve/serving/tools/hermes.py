@@ -5,6 +5,7 @@ import re
 import msgspec
 from msgspec import Struct
 
+from vlserve.prompt.conversation import parse_arguments
 from vlserve.serving.lark import json_rule, literal
 from vlserve.serving.request import Json, Tools
 from vlserve.serving.tools.format import ToolFormat
@@ -63,7 +64,7 @@ class Hermes(ToolFormat):
         arguments = given if isinstance(given, str) else literal(given)
         self._begin_call(call.name)
         self._add_arguments(arguments)
-        self._end_call(_is_object(arguments))
+        self._end_call(parse_arguments(arguments) is not None)
 
     def _in_arguments(self) -> bool:
         text, ended = self._take_object()
@@ -71,7 +72,7 @@ class Hermes(ToolFormat):
         self._arguments.append(text)
         if ended:
             self._state = self._after_arguments
-            self._end_call(_is_object("".join(self._arguments)))
+            self._end_call(parse_arguments("".join(self._arguments)) is not None)
         return ended
 
     def _after_arguments(self) -> bool:
@@ -107,11 +108,3 @@ class Hermes(ToolFormat):
         text = self._buffer[:end]
         self._buffer = self._buffer[len(text) :]
         return text, end is not None
-
-
-def _is_object(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=dict)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
