@@ -43,7 +43,9 @@ SECONDS: dict[str, Any] = {"type": Positive(), "metavar": "SECONDS"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 html_option = click.option(
-    "--html", type=click.Path(path_type=Path, dir_okay=False), help="Also write this page."
+    "--html",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="Also write a report to this file.",
 )
 
 
@@ -54,7 +56,9 @@ def engine_options(command: F) -> F:
         click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"])),
         click.option("--kv-cache-memory-bytes", type=COUNT, metavar="BYTES"),
         click.option(
-            "--watchdog-timeout", **SECONDS, help="What counts as a hang. Default: the bundle's."
+            "--watchdog-timeout",
+            **SECONDS,
+            help="The time without progress that counts as a hang. Default: the recorded one.",
         ),
     ]
     for option in reversed(options):
@@ -64,10 +68,14 @@ def engine_options(command: F) -> F:
 
 def remote_options(command: F) -> F:
     options = [
-        click.option("--url", help="Send the requests to the engine here, of whatever make."),
-        click.option("--launch", metavar="COMMAND", help="What starts the engine at --url."),
-        click.option("--api-key", envvar="VLSERVE_API_KEY", help="That engine's."),
-        click.option("--tries", type=COUNT, default=5, help="For a flaky fault to show at --url."),
+        click.option(
+            "--url", help="Send the requests to the OpenAI-compatible engine at this address."
+        ),
+        click.option("--launch", metavar="COMMAND", help="The command that starts that engine."),
+        click.option("--api-key", envvar="VLSERVE_API_KEY", help="That engine's key."),
+        click.option(
+            "--tries", type=COUNT, default=5, help="How often to try to make that engine fail."
+        ),
     ]
     for option in reversed(options):
         command = option(command)
@@ -85,12 +93,12 @@ replay.add_command(import_logs)
 @replay.command()
 @click.argument("source", type=PATH)
 @click.option("--url", required=True, help="Any OpenAI-compatible server.")
-@click.option("--api-key", envvar="VLSERVE_API_KEY")
+@click.option("--api-key", envvar="VLSERVE_API_KEY", help="The server's key.")
 @click.option("--model", help="Default: the recorded one if it is served, or else the first.")
 @click.option("--out", type=PATH, metavar="CAPTURE", help="Record the replay in this new folder.")
 @click.option("--speed", type=Positive(), help="Scales the recorded timing: 2 is twice as fast.")
 @click.option("--max-gap", **SECONDS, help="Shorten longer pauses between requests to this.")
-@click.option("--concurrency", type=COUNT, help="Ignore the timing, and keep this many in flight.")
+@click.option("--concurrency", type=COUNT, help="Ignore the timing, and send this many at a time.")
 @click.option("--deadline", **SECONDS, default=600.0, help="A request that takes longer has hung.")
 @html_option
 @json_option
@@ -222,8 +230,15 @@ def _crash_in_steps(
 @click.option("--out", type=PATH, required=True, metavar="BUNDLE", help="A new folder.")
 @engine_options
 @remote_options
-@click.option("--chat-template", help="The server's, if it had one: a bundle's is never used.")
-@click.option("--time-limit", **SECONDS, default=600.0, help="Then write the best so far.")
+@click.option(
+    "--chat-template", help="Give this if the server had it. It is not read from the bundle."
+)
+@click.option(
+    "--time-limit",
+    **SECONDS,
+    default=600.0,
+    help="Stop after this long, and write the smallest result so far.",
+)
 @json_option
 def minimize(
     source: Path, out: Path, tries: int, time_limit: float, as_json: bool, **flags: Any
@@ -259,7 +274,7 @@ def _target(flags: dict[str, Any]) -> "Target | None":
     target = Target(url, launch, api_key, flags.pop("model"), flags.pop("watchdog_timeout"))
     for param in click.get_current_context().command.params:
         if flags.get(param.name or ""):
-            raise UsageError(f"{param.opts[0]} is for vlserve's own steps, and not for --url")
+            raise UsageError(f"{param.opts[0]} is for vlserve's own engine, and not for --url")
     return target
 
 

@@ -37,25 +37,62 @@ def _for_each(flag: str, values: tuple[str, ...], count: int) -> list[str | None
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--url", "urls", multiple=True, required=True, help="Ratios are to the first.")
 @click.option(
-    "--api-key", "keys", multiple=True, envvar="VLSERVE_API_KEY", help="Once, or per URL."
+    "--url",
+    "urls",
+    multiple=True,
+    required=True,
+    help="A server to time. Repeat it to compare others with the first.",
 )
-@click.option("--model", "models", multiple=True, help="Once, or per URL. Default: as listed.")
+@click.option(
+    "--api-key",
+    "keys",
+    multiple=True,
+    envvar="VLSERVE_API_KEY",
+    help="The key. Give it once, or once for each --url.",
+)
+@click.option(
+    "--model",
+    "models",
+    multiple=True,
+    help="Give it once, or once for each --url. Default: the first that the server lists.",
+)
 @click.option(
     "--workload",
     "names",
     multiple=True,
     type=click.Choice(WORKLOADS + DOCUMENT_WORKLOADS),
-    help="May be repeated. Default: all but pages and scans.",
+    help="The work to time. May be repeated. Default: all but pages and scans.",
 )
-@click.option("--streams", multiple=True, type=COUNT, default=(1, 10), help="May be repeated.")
+@click.option(
+    "--streams",
+    multiple=True,
+    type=COUNT,
+    default=(1, 10),
+    help="How many streams run at once in the streams workload. May be repeated.",
+)
 @click.option("--repeats", type=COUNT, default=3, help="Timed rounds of each workload.")
 @click.option("--warmup", type=click.IntRange(min=0), default=1, help="Untimed rounds before them.")
 @click.option("--prompt-tokens", type=COUNT, default=1000, help="Length of the long prompt.")
-@click.option("--output-tokens", type=click.IntRange(min=2), default=128, help="For each stream.")
-@click.option("--image-size", default="2048x512", type=image_size, metavar="WxH")
-@click.option("--detail", type=click.Choice(["auto", "low", "high"]), default="auto")
+@click.option(
+    "--output-tokens",
+    type=click.IntRange(min=2),
+    default=128,
+    help="Length of each stream's answer.",
+)
+@click.option(
+    "--image-size",
+    default="2048x512",
+    type=image_size,
+    metavar="WxH",
+    help="The size of each image.",
+)
+@click.option(
+    "--detail",
+    type=click.Choice(["auto", "low", "high"]),
+    default="auto",
+    help="The detail of each image.",
+)
 @click.option(
     "--extra-body",
     default="{}",
@@ -69,7 +106,7 @@ def _for_each(flag: str, values: tuple[str, ...], count: int) -> list[str | None
     type=click.FloatRange(min=0, min_open=True),
     default=600.0,
     metavar="SECONDS",
-    help="For each request.",
+    help="The time allowed for each request.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def bench(

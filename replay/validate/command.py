@@ -20,13 +20,21 @@ POSITIVE = click.FloatRange(min=0, min_open=True)
 
 @click.command(context_settings={"show_default": True})
 @click.option("--url", help="The server, with or without /v1.")
-@click.option("--api-key", envvar="VLSERVE_API_KEY")
+@click.option("--api-key", envvar="VLSERVE_API_KEY", help="The server's key.")
 @click.option("--model", help="The name to send. Default: the first that the server lists.")
 @click.option("--check", "only", multiple=True, metavar="PATTERN", help="Run only these checks.")
 @click.option("--skip", multiple=True, metavar="PATTERN", help="Leave these out, as in '*image*'.")
 @click.option("--list", "listing", is_flag=True, help="Name the checks and run none.")
-@click.option("--deadline", type=POSITIVE, default=90.0, metavar="SECONDS", help="For each check.")
-@click.option("--deterministic", is_flag=True, help="Require the same bits under load.")
+@click.option(
+    "--deadline",
+    type=POSITIVE,
+    default=90.0,
+    metavar="SECONDS",
+    help="The time allowed for each check.",
+)
+@click.option(
+    "--deterministic", is_flag=True, help="Require identical log-probabilities under load."
+)
 @click.option(
     "--media-host",
     metavar="ADDRESS",
@@ -39,7 +47,7 @@ POSITIVE = click.FloatRange(min=0, min_open=True)
     multiple=True,
     type=image_size,
     metavar="WxH",
-    help="Image sizes to compare at, in place of the usual sweep.",
+    help="Image sizes to compare at, in place of the usual seven.",
 )
 @click.option("--reference-device", "device", default="cpu", help="Where transformers runs.")
 @click.option(
@@ -47,12 +55,13 @@ POSITIVE = click.FloatRange(min=0, min_open=True)
     "dtype",
     type=click.Choice(["float32", "bfloat16", "float16"]),
     default="float32",
+    help="The number format in which transformers runs.",
 )
 @click.option(
     "--tolerance",
     type=POSITIVE,
     default=0.1,
-    help="The mean difference from the reference's log-probabilities that passes.",
+    help="The largest mean difference from transformers' log-probabilities that passes.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write JUnit XML.")

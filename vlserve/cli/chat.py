@@ -20,12 +20,25 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("prompt", nargs=-1)
-@click.option("--image", "images", multiple=True, metavar="FILE", help="A file or URL; repeatable.")
-@click.option("--url", default="http://127.0.0.1:8000", envvar="VLSERVE_URL", show_default=True)
+@click.option(
+    "--image", "images", multiple=True, metavar="FILE", help="A file or URL. Repeat it for several."
+)
+@click.option(
+    "--url",
+    default="http://127.0.0.1:8000",
+    envvar="VLSERVE_URL",
+    show_default=True,
+    help="Any OpenAI-compatible server.",
+)
 @click.option("--api-key", envvar="VLSERVE_API_KEY", metavar="KEY", help="The server's key.")
 @click.option("--model", metavar="NAME", help="Default: the first that the server lists.")
 @click.option("--system", metavar="TEXT", help="A system message.")
-@click.option("--detail", type=click.Choice(["auto", "high", "low"]), default="auto")
+@click.option(
+    "--detail",
+    type=click.Choice(["auto", "high", "low"]),
+    default="auto",
+    help="low spends the fewest tokens on each image.",
+)
 @click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="The longest answer.")
 @click.option("--temperature", type=float, help="Default: the model's own.")
 def chat(

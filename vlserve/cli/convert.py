@@ -20,13 +20,29 @@ COUNT = click.IntRange(min=1)
 @click.command(cls=SettingsCommand)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=FILE)
 @option("--out", type=FILE, metavar="DIR", required=True, help="Where the Markdown goes.")
-@option("--model", metavar="MODEL", help=f"Default: {DEFAULT_MODEL}, or the one at --url.")
+@option(
+    "--model",
+    metavar="MODEL",
+    help=f"Default: {DEFAULT_MODEL}, or the first model that the server at --url lists.",
+)
 @option("--url", metavar="URL", help="Use this OpenAI-compatible server, and load no model.")
-@option("--api-key", metavar="KEY", help="For --url.")
+@option("--api-key", metavar="KEY", help="The key of the server at --url.")
 @option("--prompt", help="What to ask about each page. Default: the model's usual prompt.")
-@option("--dpi", type=click.FloatRange(*limits.DPI_RANGE), help=f"For PDFs. Default: {limits.DPI}.")
-@option("--max-tokens", type=COUNT, help="For each page. Default: what the context has room for.")
-@option("--concurrency", type=COUNT, help="Pages in flight. Default: to fill the engine, or 32.")
+@option(
+    "--dpi",
+    type=click.FloatRange(*limits.DPI_RANGE),
+    help=f"The resolution at which PDFs are rendered. Default: {limits.DPI}.",
+)
+@option(
+    "--max-tokens",
+    type=COUNT,
+    help="The longest answer for one page. Default: what the context has room for.",
+)
+@option(
+    "--concurrency",
+    type=COUNT,
+    help="The most pages to read at once. Default: enough to fill the engine, or 32 with --url.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @settings_options(skip=(*SERVER_ONLY, "model", "served_model_name"))
 def convert(

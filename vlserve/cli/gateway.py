@@ -31,7 +31,7 @@ class _Line(click.types.StringParamType):
     metavar="URL",
     multiple=True,
     required=True,
-    help="An OpenAI-compatible engine. Give it once for each.",
+    help="The address of an OpenAI-compatible engine. Repeat it for several.",
 )
 @option(
     "--launch",
@@ -39,18 +39,18 @@ class _Line(click.types.StringParamType):
     metavar="COMMAND",
     type=_Line(),
     multiple=True,
-    help="Start, watch and restart the engine. The nth belongs to the nth --upstream.",
+    help="The command that starts and restarts the engine. Give one for each --upstream, in order.",
 )
 @option("--upstream-api-key", metavar="KEY", help="The engines' key.")
 @option(
     "--tokenizer",
     metavar="MODEL",
-    help="The hub id or folder that names the image placeholders. Default: the engine's model.",
+    help="The hub id or folder to read image placeholders from. Default: the engine's model.",
 )
 @option(
     "--refuse-placeholders/--no-refuse-placeholders",
     default=True,
-    help="Give 400 to a prompt in which an image placeholder is typed. Default: on.",
+    help="Refuse text that holds an image placeholder, such as <image>. Default: on.",
 )
 @settings_options(skip=set(Settings.__struct_fields__) - _TAKEN)
 @log_level_option
@@ -65,8 +65,8 @@ def gateway(
 ) -> None:
     """Serve through vLLM, SGLang, llama.cpp or another engine.
 
-    Images are checked before the engine sees them. When it dies or hangs, innocent requests
-    finish, the guilty one is refused, and a crash bundle is written.
+    Images are checked before the engine sees them. When it dies or hangs, the request that caused
+    that is refused, the others finish, and a crash bundle is written.
     """
     from vlserve.gateway.address import Address
     from vlserve.gateway.process import split_command

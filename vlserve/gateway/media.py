@@ -96,7 +96,7 @@ class MediaScreen:
                 self._pictures[key] = changed
         allowance.hold(len(changed or file.data))
         if allowance.held > self._max_bytes:
-            message = f"as pictures, the files pass the limit of {self._max_bytes:,} bytes"
+            message = f"once converted, the images pass the limit of {self._max_bytes:,} bytes"
             raise ApiError(413, "request_too_large", message, visual.item.param)
         return changed or file.data
 

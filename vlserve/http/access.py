@@ -84,8 +84,8 @@ class Guard:
             named = self._hosts & {headers.get(b"host", b"").lower(), b"*"}
             if not named and may_be_rebound(scope, headers):
                 message = (
-                    "A server with no key is not reached on loopback by a public name. Call it "
-                    "localhost, set --api-key, or name the origin in --allowed-origins."
+                    "This server has no API key, so it refuses a public domain name that leads to "
+                    "loopback. Use localhost, set --api-key, or add the name to --allowed-origins."
                 )
                 return ApiError(403, "origin_not_allowed", message)
         elif not (
