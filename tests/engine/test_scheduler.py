@@ -1,3 +1,5 @@
+from msgspec import structs
+
 from vlserve.engine.scheduler.scheduler import BACKGROUND_PERIOD, REGROWTH_STEPS, Scheduler
 from vlserve.messages import Capacity, Sample, Submit
 from vlserve.types import Grid, ImageSpan, Pixels, Prompt, SamplingParams
@@ -136,3 +138,14 @@ def test_the_smallest_step_cannot_shrink():
     scheduler = scheduler_with()
     scheduler.add(text(1, 1))
     assert not scheduler.undo(scheduler.plan())
+
+
+def test_a_batch_line_that_holds_the_encoder_does_not_starve_a_suspect():
+    scheduler = scheduler_with()
+    scheduler.add(structs.replace(images(1, "a", 16), background=True))
+    (begun,) = run(scheduler, 1)
+    assert [work.stop for work in begun.encodes] == [1]
+    scheduler.add(text(2, 1))
+    scheduler.add(structs.replace(images(3, "b", 16), isolated=True))
+    steps = run(scheduler, BACKGROUND_PERIOD)
+    assert any(chunk.seq == 3 for step in steps for chunk in step.chunks)

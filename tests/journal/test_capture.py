@@ -147,15 +147,26 @@ async def test_a_full_disk_stops_the_recording_until_there_is_room(tmp_path, mon
 
 
 async def test_a_disk_that_hangs_holds_up_one_request_briefly(tmp_path, monkeypatch, caplog):
-    writer = await started(tmp_path)
-    freed = threading.Event()
+    registry, freed = CollectorRegistry(), threading.Event()
+    writer = await started(tmp_path, registry)
     monkeypatch.setattr(capture, "WRITE_SECONDS", 0.01)
     monkeypatch.setattr(segments, "_line", lambda record: freed.wait() and b"")
     for name in "abc":
         await record(writer, name, question(name))
+    dropped = registry.get_sample_value("vlserve:capture_dropped_records_total")
     await writer.stop()
     freed.set()
+    assert dropped == 5  # all but the first request, which waited
     assert caplog.text.count("until the disk answers") == 1
+
+
+async def test_what_waits_for_the_disk_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(capture, "MAX_QUEUED_BYTES", 25_000)
+    writer = await started(tmp_path)
+    for name in "abcd":  # The loop never runs, so nothing counts as written.
+        writer.begin(name, CHAT, json.dumps(question("x" * 10_000)).encode()).end()
+    await writer.stop()
+    assert ids(tmp_path) == ["a", "b"]
 
 
 async def test_a_folder_that_cannot_be_used_is_refused_at_the_start(tmp_path):

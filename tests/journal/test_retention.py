@@ -3,7 +3,7 @@ import time
 import pytest
 
 from vlserve.config import Settings
-from vlserve.journal import retention
+from vlserve.journal import files, retention
 from vlserve.journal.stacks import signature
 from vlserve.messages import Fault
 
@@ -63,6 +63,15 @@ async def test_naming_an_old_bundle_again_makes_it_fresh(bundles, monkeypatch):
     assert await store(bundles, "a", known=old[0]) == old[0]
     await store(bundles, "e")
     assert [folder.exists() for folder in old] == [True, False, True, True]
+
+
+async def test_a_half_written_bundle_goes_once_its_writer_must_be_gone(bundles, tmp_path):
+    ages = (2 * retention.MAX_PARTIAL_SECONDS, retention.MAX_PARTIAL_SECONDS / 2)
+    folders = [tmp_path / f"{files.stamp(time.time() - age)}-hang-abcd.partial" for age in ages]
+    for folder in folders:
+        folder.mkdir()
+    await store(bundles, "a")
+    assert [folder.exists() for folder in folders] == [False, True]
 
 
 def test_a_client_cannot_vary_a_signature():

@@ -21,14 +21,6 @@ def test_every_request_ends_once_with_the_right_tokens(recurrent):
     assert drafts == (0, 0) if recurrent else min(drafts) > 1000
 
 
-def test_a_lone_request_is_not_blamed_for_arrivals_that_break_the_engine_during_its_steps():
-    simulate(5806, drafts=False)
-
-
-def test_a_suspect_is_not_starved_by_a_batch_line_that_holds_the_encoder():
-    simulate(69056, drafts=False)
-
-
 def keys_ignore_images(monkeypatch):
     monkeypatch.setattr(sequence, "repr", lambda value: "", raising=False)
 

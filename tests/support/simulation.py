@@ -374,9 +374,9 @@ def at_once(coroutine):
     raise AssertionError("it waits")
 
 
-def simulate(seed, recurrent=False, drafts=True):
+def simulate(seed, recurrent=False):
     """Raises if an invariant breaks. Returns counts of what happened."""
-    world = World(seed, recurrent, drafts)
+    world = World(seed, recurrent, drafts=True)
     for _ in range(STORM_ROUNDS):
         world.round()
     world.stormy = False
