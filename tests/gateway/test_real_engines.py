@@ -83,3 +83,6 @@ def test_vlserve_is_killed_and_its_requests_finish(tmp_path):
         assert "<image> at character 0" in refusal["message"]
         counted = server.http.post("/tokenize", json=chat(part(flag()), "Hi")).json()
         assert counted["images"][0]["tokens"] > 0
+        for asked in (False, True):  # the gateway itself asks for ids, to count tokens
+            body = chat("Hi", max_tokens=1, stream=True, return_token_ids=asked)
+            assert server.http.post(CHAT, json=body).text.count("prompt_token_ids") == asked

@@ -61,6 +61,17 @@ def test_a_stream_has_openais_shape_and_whole_characters(server):
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 2 + 3 + 4 + 1)
 
 
+def test_the_prompts_token_ids_come_once_and_only_if_asked_for(server):
+    messages = user(plain_image(), "Hi")
+    ids = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    fields = {"max_tokens": 2, "n": 2}
+    assert "prompt_token_ids" not in ask(server, messages, **fields)
+    assert ask(server, messages, **fields, return_token_ids=True)["prompt_token_ids"] == ids
+    first, *rest = ask(server, messages, **fields, return_token_ids=True, stream=True)
+    assert first["prompt_token_ids"] == ids
+    assert not any("prompt_token_ids" in chunk for chunk in rest)
+
+
 def test_streamed_token_ids_include_those_that_add_no_text(server):
     request = {"messages": say("🙂 STOP"), "return_token_ids": True, "stop": "TO"}
     streamed = [

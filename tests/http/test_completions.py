@@ -1,4 +1,5 @@
 import openai
+import pytest
 
 from tests.support.chats import COMPLETIONS, events
 
@@ -17,6 +18,16 @@ def test_a_text_and_its_token_ids_get_the_same_answer(server):
 
 def test_token_zero_is_an_ordinary_token(server):
     assert complete(server, [0, 0, 0], max_tokens=2).usage.total_tokens == 5
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_choice_tells_its_prompts_token_ids_once(server, stream):
+    body = {"prompt": [[5, 6], [7]], "n": 2, "max_tokens": 3, "return_token_ids": True}
+    response = server.http.post(COMPLETIONS, json=body | {"stream": stream})
+    replies = events(response.text) if stream else [response.json()]
+    choices = [choice for reply in replies for choice in reply["choices"]]
+    told = [(c["index"], c["prompt_token_ids"]) for c in choices if "prompt_token_ids" in c]
+    assert sorted(told) == [(0, [5, 6]), (1, [5, 6]), (2, [7]), (3, [7])]
 
 
 def test_each_prompt_of_a_list_gets_n_choices_in_turn(server):

@@ -14,12 +14,15 @@ _USAGE = frozenset({"prompt_tokens", "completion_tokens", "total_tokens"})
 _AMBIENT = {"system_fingerprint", "service_tier"}
 
 
-def read(reply: Json, asked: Json) -> tuple[list[Delta], Usage | None]:
+def read(reply: Json, asked: Json, continued: bool = False) -> tuple[list[Delta], Usage | None]:
     """The usage is the attempt's so far. `asked` is the client's body."""
     try:
         usage = _usage(reply)
         if not (reply.get("usage") or asked.get("timings_per_token")):
             reply.pop("timings", None)  # it was we who asked
+        if continued or not asked.get("return_token_ids"):
+            for holder in (reply, *(reply.get("choices") or ())):
+                holder.pop("prompt_token_ids", None)  # the prompt is ours, or it was we who asked
         deltas = _deltas(reply)
     except (TypeError, ValueError, LookupError, AttributeError):
         raise Broken("its reply has the wrong shape") from None

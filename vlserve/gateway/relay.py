@@ -136,7 +136,7 @@ class Relay(Ticket):
         reply = decode(data)
         if reply.get("error") or reply.get("object") == "error":
             raise self._explained(refusal(None, data))
-        deltas, usage = chunks.read(reply, self._body)
+        deltas, usage = chunks.read(reply, self._body, continued=bool(self._resumed_at))
         if any(delta.finish in ("abort", "error") for delta in deltas):
             raise ApiError(500, "upstream_error", "The engine gave up on this request.")
         # Some engines name a choice again after its end, as in the chunk with the usage.

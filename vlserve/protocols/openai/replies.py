@@ -95,9 +95,8 @@ class _OpenAI(Translator):
             return self._prompt_scored(event.index, event.scores)
         if isinstance(event, Started):
             self._kept, self.held = defaultdict[int, _Kept](_Kept), 0
-            # Clients' stream helpers need the choices to appear in order, whichever is first.
-            openings = self._openings(event.choices) if self.streams else ()
-            self._opening = b"".join(self._before + _encode(o) + self._after for o in openings)
+            self._opening = b""
+            self._start(event.choices, event.prompts if self._token_ids else ())
             return b""
         self._usage = event
         return _event(self._reply([])) if self.streams and self._with_usage else b""
@@ -127,8 +126,9 @@ class _OpenAI(Translator):
     def _columns(self, scores: Sequence[Score]) -> Json:
         """Lists by name, each with one item for each score."""
 
-    def _openings(self, count: int) -> list[Json]:
-        return []
+    @abstractmethod
+    def _start(self, choices: int, prompts: Sequence[Sequence[int]]) -> None:
+        """`prompts` are the token ids to tell, each in the place where vLLM does."""
 
     def _prompt_scored(self, index: int, scores: Sequence[Score]) -> bytes:
         if self._prompt_logprobs is not False and (index == 0 or self.endpoint != schema.CHAT):
@@ -204,9 +204,18 @@ class ChatTranslator(_OpenAI):
     def _columns(self, scores: Sequence[Score]) -> Json:
         return {"content": [logprob(score) for score in scores]}
 
-    def _openings(self, count: int) -> list[Json]:
+    def _start(self, choices: int, prompts: Sequence[Sequence[int]]) -> None:
+        told = {"prompt_token_ids": prompts[0]} if prompts else {}
+        if not self.streams:
+            self._head |= told
+            return
+        # Clients' stream helpers need the choices to appear in order, whichever is first.
         role = Extra(message={"role": "assistant"})
-        return [self._choice(Delta(index, extra=role), None) for index in range(count)]
+        usage = {"usage": None} if self._with_usage else {}
+        for index in range(choices):
+            choice = self._choice(Delta(index, extra=role), None)
+            self._opening += _event({**self._head, "choices": [choice], **usage, **told})
+            told = {}
 
 
 class CompletionTranslator(_OpenAI):
@@ -214,8 +223,17 @@ class CompletionTranslator(_OpenAI):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
+    def _start(self, choices: int, prompts: Sequence[Sequence[int]]) -> None:
+        encoded = [msgspec.Raw(_encode(prompt)) for prompt in prompts]
+        each = [ids for ids in encoded for _ in range(choices // len(prompts))]
+        self._untold = dict(enumerate(each))
+        self.held += 0 if self.streams else sum(map(len, each))
+
     def _content(self, delta: Delta) -> Json:
-        return {"index": delta.index, "text": delta.text}
+        choice = {"index": delta.index, "text": delta.text}
+        if ids := self._untold.pop(delta.index, None):
+            choice["prompt_token_ids"] = ids
+        return choice
 
     def _columns(self, scores: Sequence[Score]) -> Json:
         return {

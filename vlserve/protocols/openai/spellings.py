@@ -48,7 +48,7 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "prompt_embeds": (None, ""),
     "return_hidden_states": (False, ""),
     "return_prompt_text": (False, _USE_TOKENIZE),
-    "return_prompt_token_ids": (False, _USE_TOKENIZE),
+    "return_prompt_token_ids": (False, "use return_token_ids"),
     "return_routed_experts": (False, ""),
     "return_sampling_mask": (False, ""),
     "return_token_offsets": (False, ""),
