@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.batches import content, line, serving, stand_in_checkpoint
+from tests.support.batches import CHAT, content, line, serving, stand_in_checkpoint
 from vlserve.batches.database import Database
 from vlserve.batches.disk import AppendFile
 from vlserve.batches.identity import identify
@@ -34,11 +34,30 @@ async def test_the_sample_store_opens_and_resumes(tmp_path):
     assert batch["usage"]["total_tokens"] == 15
 
 
+async def test_the_second_sample_store_opens_and_resumes(tmp_path):
+    shutil.copytree(SAMPLE.with_name("batch-store-v2"), tmp_path / "data/batches")
+    async with serving(tmp_path, clock=lambda: SAMPLE_TIME + 60) as api:
+        api.model.release.set()
+        (batch,) = (await api.ok("GET", "/v1/batches"))["data"]
+        answers = await api.results(await api.wait(batch))
+    assert (batch["endpoint"], api.model.asked) == ("/v1/messages", ["hold"])
+    assert {key: content(result) for key, result in answers.items()} == {"a": "A", "hold": "HOLD"}
+
+
+@pytest.mark.parametrize(("endpoint", "version"), [(CHAT, 1), ("/v1/messages", 2)])
+async def test_a_store_has_the_first_version_that_can_read_all_of_it(tmp_path, endpoint, version):
+    async with serving(tmp_path) as api:
+        for url in (endpoint, CHAT):
+            await api.wait(await api.submit([line("a") | {"url": url}], endpoint=url))
+    with closing(sqlite3.connect(tmp_path / "data/batches/store.sqlite3")) as connection:
+        assert connection.execute("PRAGMA user_version").fetchone() == (version,)
+
+
 async def test_a_newer_store_is_refused_and_left_alone(tmp_path):
     path = tmp_path / "data/batches/store.sqlite3"
     path.parent.mkdir(parents=True)
     with closing(sqlite3.connect(path)) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute("PRAGMA user_version = 3")
     before = path.read_bytes()
     async with serving(tmp_path) as api:
         response = await api.http.get("/v1/batches")

@@ -12,7 +12,9 @@ from vlserve.batches.disk import AppendFile, is_at, is_full
 
 T = TypeVar("T")
 
-VERSION = 1
+# Version 2 has the tables of version 1, and may hold batches of Responses and Messages. A store
+# stays at 1 until it takes one, so that an older vlserve can use it for as long as possible.
+VERSION = 2
 SCHEMA = (
     # A deleted file keeps its row, with no record: a client may still page on from its id.
     """CREATE TABLE files (
@@ -22,7 +24,7 @@ SCHEMA = (
         seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, input_file_id TEXT NOT NULL,
         finished INTEGER NOT NULL DEFAULT 0, record TEXT NOT NULL)""",
     "CREATE INDEX unfinished ON batches (seq) WHERE NOT finished",
-    f"PRAGMA user_version = {VERSION}",
+    "PRAGMA user_version = 1",
 )
 RESERVE_BYTES = 256 * 1024
 BUSY_SECONDS = 30
@@ -67,6 +69,11 @@ class Database:
         """
         with self._lock:
             return self._with_reserve(lambda: self._commit(work)) if urgent else self._commit(work)
+
+    def raise_version(self, version: int) -> None:
+        """Within the transaction that stores what an older vlserve could not read."""
+        if self._version() < version:
+            self.query(f"PRAGMA user_version = {version}")
 
     def fill_reserve(self) -> None:
         """Sets space aside. Nothing new is accepted without it."""

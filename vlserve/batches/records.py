@@ -103,6 +103,11 @@ class Job(Struct, kw_only=True):
     output_bytes: int = 0
     error_bytes: int = 0
 
+    @property
+    def version(self) -> int:
+        """The first version of the store that can hold it."""
+        return 1 if self.batch.endpoint in ("/v1/chat/completions", "/v1/completions") else 2
+
 
 def result_file_ids(batch_id: str) -> tuple[str, str]:
     """The output file and the error file."""

@@ -143,6 +143,7 @@ class Store:
                 raise invalid(message, "input_file_id")
             sql = "INSERT INTO batches (id, input_file_id, record) VALUES (?, ?, ?)"
             self._db.query(sql, job.batch.id, source.id, _text(job))
+            self._db.raise_version(job.version)
 
         self._db.fill_reserve()
         self._db.transact(add)
@@ -178,6 +179,7 @@ class Store:
                     "VALUES (?, ?, 1, ?)"
                 )
                 self._db.query(sql, batch.id, batch.input_file_id, _text(job))
+                self._db.raise_version(job.version)
 
         self._db.transact(add)
 
