@@ -43,6 +43,11 @@ def test_a_url_works_with_or_without_v1(tail):
     assert Address.parse(f"https://me:secret@localhost/llm{tail}").url == "https://localhost/llm"
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", " "])
+def test_a_key_may_end_as_its_file_does(end):
+    assert Address.parse("localhost", f"key{end}").credentials == {"authorization": "Bearer key"}
+
+
 @pytest.mark.parametrize("url", ["", "ftp://localhost", "localhost:port", "localhost:99999"])
 def test_a_bad_url_is_a_usage_error(url):
     with pytest.raises(UsageError, match="--url"):

@@ -28,9 +28,10 @@ class Address:
             raise UsageError(f"{flags[0]} is not a valid address: {error}") from None
         if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
             raise UsageError(f"{flags[0]} must be an address such as http://127.0.0.1:8000")
+        key = key and key.strip()  # one from a secret's file ends in a line break
         if key and not (key.isascii() and key.isprintable()):
             raise UsageError(f"{flags[1]} may hold only printable ASCII characters")
-        credentials = {"authorization": f"Bearer {key.strip()}"} if key else {}
+        credentials = {"authorization": f"Bearer {key}"} if key else {}
         if parsed.userinfo:
             pair = base64.b64encode(f"{parsed.username}:{parsed.password}".encode())
             credentials = {"authorization": f"Basic {pair.decode()}"}

@@ -62,6 +62,7 @@ class _ServedIngress:
         setup_logging()
         # So that the key need not stand in a config file.
         key = settings.api_key or os.environ.get("VLSERVE_API_KEY")
+        key = key and (key.strip() or key)  # one from a secret's file ends in a line break
         self._server = Server(ReplicaPool(msgspec.structs.replace(settings, api_key=key), replicas))
         await self._server.start()
 
