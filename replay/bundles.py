@@ -1,5 +1,6 @@
 """Read a crash bundle, and check that its parts fit together."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import msgspec
 
 from replay import stored
 from replay.traffic import Source, digests
+from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.journal import bundle as layout
 from vlserve.journal.bundle import Bundle, BundleManifest, Sequence, Step, TrafficManifest
 from vlserve.journal.records import Outcome, Request
+from vlserve.journal.retention import BUNDLE_NAME
 from vlserve.types import Grid, Pixels
 
 # A step may be planned before the token that it feeds to the model is drawn.
@@ -19,7 +22,7 @@ _TOO_LARGE = "a number does not fit in 64 bits"
 
 
 def read_bundle(folder: Path) -> Bundle:
-    if (bundle := _read(folder)[0]) is None:
+    if (bundle := _read(by_name(folder))[0]) is None:
         raise UsageError(f"{folder} is another engine's: give --url and --launch")
     return bundle
 
@@ -30,6 +33,19 @@ def read_source(folder: Path) -> Source:
         source.steps = bundle.steps
         source.owners = {seq: s.request for seq, s in bundle.sequences.items() if s.request}
     return source
+
+
+def by_name(path: Path) -> Path:
+    """A client's error has only its bundle's name. That is looked for where a server puts it."""
+    if os.path.exists(path) or not BUNDLE_NAME.fullmatch(str(path)):
+        return path
+    folder = Settings(
+        data_dir=os.environ.get("VLSERVE_DATA_DIR"),
+        crash_dump_folder=os.environ.get("VLSERVE_CRASH_DUMP_FOLDER"),
+    ).bundle_folder
+    if not os.path.exists(folder / path):
+        raise UsageError(f"{path} is not in {folder}: give its path, which is in the server's log")
+    return folder / path
 
 
 def bundle_hint(folder: Path) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from replay import stored
-from replay.bundles import bundle_hint, read_source
+from replay.bundles import bundle_hint, by_name, read_source
 from replay.traffic import Source
 from vlserve.errors import UsageError
 from vlserve.journal import bundle
@@ -19,6 +19,7 @@ _SEGMENT_START = re.compile(r'\s*\{\s*"type"\s*:\s*"manifest"')
 
 @contextlib.contextmanager
 def open_source(path: Path) -> Iterator[Source]:
+    path = by_name(path)
     if path.name == bundle.MANIFEST and path.is_file():
         path = path.parent
     try:

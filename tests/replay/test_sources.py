@@ -74,6 +74,15 @@ def test_a_gateways_bundle_is_read():
     assert [entry["request_id"] for entry in listed["entries"]] == ["calm", "guilty"]
 
 
+def test_a_bundle_is_found_by_the_name_that_an_error_gives(bundle, tmp_path, monkeypatch):
+    name = "20261226T123643.586395Z-death-1dd8"
+    monkeypatch.setenv("VLSERVE_DATA_DIR", str(tmp_path))
+    for command in ("show", "crash"):
+        assert f"{name} is not in {tmp_path / 'crashes'}" in refusal(command, name)
+    shutil.copytree(bundle, tmp_path / "crashes" / name)
+    assert replay("show", name).out == replay("show", bundle).out
+
+
 def test_a_capture_cut_anywhere_loses_its_last_line_at_most(capture):
     (segment,) = capture.glob("*.jsonl")
     whole = segment.read_bytes()

@@ -34,7 +34,7 @@ MAX_PARTIAL_SECONDS = 3600.0
 FRESH_SECONDS = 900.0
 NAMED = ".named"  # a file in a bundle, touched when the bundle is given for a later fault
 
-_NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-([a-z_]+-[0-9a-f]{4})(\.partial)?")
+BUNDLE_NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-([a-z_]+-[0-9a-f]{4})(\.partial)?")
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class BundleStore:
         for folder in sorted(self._folder.glob("*Z-*")):
             # Another replica may be deleting the same ones.
             with contextlib.suppress(OSError, ValueError):
-                if (name := _NAME.fullmatch(folder.name)) is None:
+                if (name := BUNDLE_NAME.fullmatch(folder.name)) is None:
                     continue
                 stamp, fault, partial = name.groups()
                 stats = {path: path.stat() for path in folder.rglob("*")}
