@@ -17,6 +17,7 @@ from replay.crash.shrink import shrink_requests
 from replay.output import Progress, require_unused, writing
 from vlserve.errors import UsageError
 from vlserve.journal.bundle import Bundle, Failure, write_bundle
+from vlserve.logs import counted
 
 
 def _sizes(bundle: Bundle) -> Sizes:
@@ -45,7 +46,7 @@ def minimize(
                 other = f"; the run ends in {search.other} instead" if search.other else ""
                 reasons = " ".join(explain_absence(bundle))
                 raise UsageError(f"the fault does not come back here{other}. {reasons}")
-            progress(f"Shrinking what the remaining {len(search.best.requests)} hold")
+            progress(f"Shrinking the content of {counted(len(search.best.requests), 'request')}")
             notes = shrink_requests(search, choices[0], checkpoint)
             if search.out_of_time:
                 notes.append(OUT_OF_TIME)

@@ -20,6 +20,7 @@ from vlserve.journal import bodies
 from vlserve.journal.bundle import Failure, Traffic, TrafficManifest, write_bundle
 from vlserve.journal.manifest import tool_manifest
 from vlserve.journal.records import Request
+from vlserve.logs import counted
 
 SHOWN_LINES = 40
 
@@ -121,7 +122,7 @@ def _shrink(harness: Harness, search: Search, progress: Progress) -> bool:
     if search.repeats > 1:
         progress(f"The fault is flaky, so each trial is run up to {search.repeats} times")
         search.isolate()
-    progress(f"Shrinking what the remaining {len(search.best.requests)} hold")
+    progress(f"Shrinking the content of {counted(len(search.best.requests), 'request')}")
     shrink_bodies([_Shrinker(harness, search, r) for r in search.best.requests if not r.raw])
     progress("Checking the result")
     return search.confirm()

@@ -5,6 +5,7 @@ from typing import Any
 
 from replay.traffic import Source
 from vlserve.journal.records import Choice, Media, Request
+from vlserve.logs import counted
 
 MAX_CHARACTERS = 4000
 MAX_TURNS = 12
@@ -51,10 +52,6 @@ def answer(choice: Choice) -> str:
     if choice.text is None:
         return "token ids: " + " ".join(map(str, choice.token_ids)) if choice.token_ids else ""
     return choice.text + "".join(f"\n{call.name}({call.arguments})" for call in choice.tool_calls)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def shorten(text: str, limit: int = MAX_CHARACTERS) -> str:

@@ -12,6 +12,7 @@ from replay.report import cards, charts, clock, content
 from replay.report.terminal import MEASURES
 from replay.traffic import Source
 from vlserve.journal import files
+from vlserve.logs import counted
 from vlserve.multimodal import decoders
 
 MAX_THUMBNAILS = 100  # in one turn: as many as a server takes in a request, by default
@@ -65,7 +66,7 @@ def _write(
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": content.duration, "shorten": content.shorten}
-    environment.filters["counted"] = content.counted
+    environment.filters["counted"] = counted
     environment.filters |= {"describe": describe, "percentiles": percentiles, "date": clock.date}
     page = environment.get_template("page.html").render(
         title=title,

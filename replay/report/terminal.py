@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from replay.compare import PERCENTILES, Comparison, describe, percentiles, seconds
 from replay.report.content import duration, turns
 from replay.traffic import Source
-from vlserve.logs import printable
+from vlserve.logs import counted, printable
 
 MAX_FINDINGS = 20
 MEASURES = {"first_token": "first token", "duration": "whole answer"}
@@ -108,7 +108,8 @@ def print_source(source: Source) -> None:
     )
     ends = Counter(_state(entry) for entry in summary["entries"])
     detail = "".join(f", {count} {name}" for name, count in ends.most_common())
-    say(f"\n{summary['requests']} requests, {summary['images']} distinct images{detail}")
+    images = counted(summary["images"], "distinct image")
+    say(f"\n{counted(summary['requests'], 'request')}, {images}{detail}")
     for measure, title in MEASURES.items():
         values = [s for o in source.outcomes.values() if (s := seconds(o, measure)) is not None]
         if values:

@@ -27,6 +27,7 @@ from vlserve.convert.sources import Input
 from vlserve.convert.tasks import Task, task_for, to_markdown
 from vlserve.errors import UsageError, invalid
 from vlserve.gateway.address import Address
+from vlserve.logs import counted
 from vlserve.multimodal.jobs import BadMedia
 from vlserve.serving.request import Json
 from vlserve.spec import VisionSpec
@@ -86,7 +87,8 @@ class Conversion:
 
             await dispatcher.run(self._lines(), "/v1/chat/completions", "", save, stop)
         read, seconds = waiting - self.waiting, time.monotonic() - began
-        log.info("Read %d pages in %.0f s: %.1f a minute.", read, seconds, 60 * read / seconds)
+        pace = 60 * read / seconds
+        log.info("Read %s in %.0f s: %.1f a minute.", counted(read, "page"), seconds, pace)
 
     def _lines(self) -> Iterator[Line]:
         """A line's body only names its page. The key `image_url` reserves an image's memory."""
@@ -147,7 +149,7 @@ async def convert(
     """The exit status and the report. `chosen` has fields of the `Task`."""
     found, others = sources.find(inputs, out)
     if others:
-        log.info("Passing over %d files that are not PDFs or images.", others)
+        log.info("Passing over %s: only PDFs and images are read.", counted(others, "file"))
     stop = asyncio.Event()
     async with AsyncExitStack() as stack:
         remote = Remote(server, settings.request_timeout, stop) if server else None
@@ -162,9 +164,8 @@ async def convert(
         stack.push_async_callback(conversion.reader.close)
         await conversion.open(found)
         if conversion.waiting:
-            log.info(
-                "Reading %d pages with %s: %r", conversion.waiting, settings.model, task.prompt
-            )
+            pages = counted(conversion.waiting, "page")
+            log.info("Reading %s with %s: %r", pages, settings.model, task.prompt)
             complete: Complete
             if remote:
                 complete, vision, concurrency = remote.complete, None, concurrency or REMOTE_PAGES
@@ -191,11 +192,11 @@ async def _engine(
 
 def _status(conversion: Conversion, out: Path) -> int:
     if conversion.waiting:
-        log.info("Stopped with %d pages to read. %s", conversion.waiting, RESUME)
+        log.info("Stopped with %s to read. %s", counted(conversion.waiting, "page"), RESUME)
         return INTERRUPTED
     incomplete = sum(bool(document.failures) for document in conversion.documents)
     counts = len(conversion.documents) - incomplete, incomplete, len(conversion.unreadable)
-    log.info("%s: %d documents converted, %d incomplete, %d unreadable.", out, *counts)
+    log.info("Documents in %s: %d converted, %d incomplete, %d unreadable.", out, *counts)
     return 1 if incomplete or conversion.unreadable else 0
 
 
