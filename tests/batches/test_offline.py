@@ -1,5 +1,6 @@
 """`vlserve run-batch` and its output file."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,10 +8,11 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.batches import content, jsonl, line, parse
+from tests.support.batches import content, jsonl, line, parse, stand_in_checkpoint
 from tests.support.checkpoints import tiny
-from tests.support.server import FAKE, FAULTY_FAKE, environment, wait_for
+from tests.support.server import FAKE, FAULTY_FAKE, ROOT, environment, wait_for
 from vlserve.batches import results, trouble
+from vlserve.batches.identity import identify
 from vlserve.batches.offline import run_file
 from vlserve.batches.output import Output
 from vlserve.config import Settings
@@ -100,6 +102,14 @@ def test_an_output_that_was_cut_mid_line_is_mended(run, tmp_path, length, asked)
     (tmp_path / "out").write_bytes(first + second[:length])
     Output(tmp_path / "out", tmp_path / "in", "model-a", 1000).close()  # a run that dies at once
     assert run([line("a"), line("b"), line("c")]) == [*asked, "c"]
+
+
+def test_an_output_that_the_first_release_left_half_done_is_taken_up(tmp_path):
+    shutil.copytree(ROOT / "tests/samples/run-batch-0.1.0", tmp_path, dirs_exist_ok=True)
+    scope = identify(Settings(), stand_in_checkpoint(tmp_path)).fingerprint
+    with closing(Output(tmp_path / "out.jsonl", tmp_path / "in.jsonl", scope, 1000)) as output:
+        assert [item.custom_id for item in output.unanswered()] == ["left"]
+        assert (output.done, output.failed) == (3, 1)
 
 
 def test_an_output_with_anything_else_in_it_is_left_alone(run, tmp_path):

@@ -16,6 +16,7 @@ from vlserve.kernels import cpu
 from vlserve.kernels.cpu import library
 
 BUILDS = (sys.platform, platform.machine()) == ("linux", "x86_64") and shutil.which("c++")
+PACKAGES = ("vlserve", "replay")
 SELECT = """
 import logging, sys, vlserve
 from vlserve.checkpoint import load_checkpoint
@@ -39,9 +40,16 @@ def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, folder)
-    shutil.copytree(ROOT / "vlserve", folder / "vlserve")
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, folder / package)
     python("from setuptools import build_meta; build_meta.build_sdist('dist')", folder)
     return next(folder.glob("dist/*.tar.gz"))
+
+
+def files_of(root):
+    """What is needed at run time: modules, pages, scripts and templates."""
+    paths = [path for package in PACKAGES for path in (root / package).rglob("[!.]*.*")]
+    return {p.relative_to(root) for p in paths if p.suffix not in (".pyc", ".so", ".h", ".cpp")}
 
 
 def install_and_select(sdist, folder, **env):
@@ -52,6 +60,7 @@ def install_and_select(sdist, folder, **env):
     python("from setuptools import build_meta; build_meta.build_wheel('dist')", source, **env)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         wheel.extractall(site)
+    assert files_of(site) >= files_of(ROOT)
     done = python(SELECT, site, tiny("llama"), PYTHONPATH=str(site))
     path, backend = done.stdout.rsplit(maxsplit=1)
     assert Path(path).is_relative_to(site)
