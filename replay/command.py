@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import click
 
 from replay.importers.command import import_logs
+from replay.options import COUNT, Positive, json_option
 from vlserve.errors import UsageError
 
 if TYPE_CHECKING:
@@ -26,22 +26,9 @@ class Result(Protocol):
     def as_text(self) -> str: ...
 
 
-class Positive(click.FloatRange):
-    def __init__(self) -> None:
-        super().__init__(min=0, min_open=True)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value} is not a finite number.", param, ctx)
-        return number
-
-
 PATH = click.Path(path_type=Path)
-COUNT = click.IntRange(min=1)
 SECONDS: dict[str, Any] = {"type": Positive(), "metavar": "SECONDS"}
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 html_option = click.option(
     "--html",
     type=click.Path(path_type=Path, dir_okay=False),

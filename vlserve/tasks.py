@@ -15,10 +15,9 @@ async def first(*rivals: Awaitable[T]) -> T:
     return (await _run_until(asyncio.FIRST_COMPLETED, rivals))[0].result()
 
 
-async def together(*work: Awaitable[object]) -> None:
-    """Waits for all. The first error cancels the rest, and is raised as it is."""
-    for task in await _run_until(asyncio.FIRST_EXCEPTION, work):
-        task.result()
+async def together(*work: Awaitable[T]) -> list[T]:
+    """The results of all, in order. The first error cancels the rest, and is raised as it is."""
+    return [task.result() for task in await _run_until(asyncio.FIRST_EXCEPTION, work)]
 
 
 async def each(work: Callable[[Item], Awaitable[T]], items: Iterable[Item]) -> list[T]:

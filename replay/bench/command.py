@@ -1,23 +1,15 @@
 """The `vlserve bench` command."""
 
 import json
-import re
 from typing import Any
 
 import click
 
+from replay.options import COUNT, Positive, image_size, json_option
 from vlserve.errors import UsageError
 
 WORKLOADS = ("image", "prompt", "streams", "second-turn", "mixed")
 DOCUMENT_WORKLOADS = ("pages", "scans")  # these need a model that can read a page
-COUNT = click.IntRange(min=1)
-
-
-def image_size(value: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([1-9]\d{0,3})[xX]([1-9]\d{0,3})", value)
-    if not match:
-        raise click.BadParameter("give WIDTHxHEIGHT, each from 1 to 9999, as in 640x480")
-    return int(match[1]), int(match[2])
 
 
 def _object(_: click.Context, __: click.Parameter, value: str) -> dict[str, Any]:
@@ -103,12 +95,12 @@ def _for_each(flag: str, values: tuple[str, ...], count: int) -> list[str | None
 @click.option("--seed", type=int, help="Repeats a run's inputs, which a server may have cached.")
 @click.option(
     "--deadline",
-    type=click.FloatRange(min=0, min_open=True),
+    type=Positive(finite=False),
     default=600.0,
     metavar="SECONDS",
     help="The time allowed for each request.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 def bench(
     urls: tuple[str, ...],
     keys: tuple[str, ...],

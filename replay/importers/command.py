@@ -5,11 +5,13 @@ from pathlib import Path
 
 import click
 
+from replay.options import json_option
+
 
 @click.command("import")
 @click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="A new folder.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 def import_logs(logs: tuple[Path, ...], out: Path, as_json: bool) -> None:
     """Turn another server's log, or a file of requests, into a capture.
 

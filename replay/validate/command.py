@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from replay.bench.command import image_size
+from replay.options import Positive, image_size, json_option
 from vlserve.errors import UsageError
 
 if TYPE_CHECKING:
     from replay.validate.checks import Check
     from replay.validate.oracle import Oracle
 
-POSITIVE = click.FloatRange(min=0, min_open=True)
+POSITIVE = Positive(finite=False)
 
 
 @click.command(context_settings={"show_default": True})
@@ -63,7 +63,7 @@ POSITIVE = click.FloatRange(min=0, min_open=True)
     default=0.1,
     help="The largest mean difference from transformers' log-probabilities that passes.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write JUnit XML.")
 @click.option(
     "--save-failures",

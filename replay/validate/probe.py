@@ -1,15 +1,13 @@
 """What a check works with: the server, the time left, and ways to fail that name the request."""
 
-import asyncio
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from replay.bench.inputs import Inputs
 from replay.client import CHAT, Client, Reply
 
-T = TypeVar("T")
 Message = dict[str, Any]
 
 STREAM: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
@@ -89,17 +87,6 @@ def message(role: str, *parts: str | dict[str, Any]) -> Message:
         return {"role": role, "content": parts[0]}
     content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
     return {"role": role, "content": content}
-
-
-async def together(*work: Awaitable[T]) -> list[T]:
-    """As `asyncio.gather`, but the first failure hangs up on the rest."""
-    tasks = [asyncio.ensure_future(one) for one in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Probe:

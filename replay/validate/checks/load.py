@@ -15,9 +15,9 @@ from replay.validate.probe import (
     Probe,
     Skipped,
     message,
-    together,
     user,
 )
+from vlserve.tasks import together
 
 # Each stream must get this far while all the others are still going: past a default of 16 tokens.
 OVERLAP_CHUNKS = 24

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from replay.client import COMPLETIONS
 from replay.validate.likeness import LOGPROBS, control, look, require_alike, require_different
 from replay.validate.pictures import flag, other_flag, part, unseen
-from replay.validate.probe import Message, Probe, Skipped, message, together, user
+from replay.validate.probe import Message, Probe, Skipped, message, user
+from vlserve.tasks import together
 
 CONTROL_TOKENS = (
     *("<image>", "<fake_token_around_image>", "<end_of_utterance>"),

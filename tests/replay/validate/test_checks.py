@@ -132,7 +132,11 @@ def test_a_failure_is_printed_saved_and_written_as_junit(server, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "said"),
-    [([], "--url is needed"), (["--url", "localhost", "--check", "usge"], "no check is named")],
+    [
+        ([], "--url is needed"),
+        (["--url", "localhost", "--check", "usge"], "no check is named"),
+        (["--list", "--deadline", "nan"], "not a number"),
+    ],
 )
 def test_a_mistake_is_one_line(arguments, said):
     done = validate(*arguments)
