@@ -1,4 +1,4 @@
-"""The fixed limits on messages and media. docs/images.md lists them."""
+"""The fixed limits on messages and media. docs/limits.md lists them."""
 
 from vlserve.config import GIB, MIB
 
