@@ -78,6 +78,9 @@ class MessagesTranslator(BlockTranslator):
 
     def _stop(self) -> Json:
         reason = _STOP_REASONS.get(self._last.finish or "", "max_tokens")
+        calls = [block.arguments() for block in self._calls.values()]
+        if reason == "end_turn" and calls and None not in calls:
+            reason = "tool_use"  # vLLM ends the call of a named function with `stop`
         if reason == "end_turn" and self._last.stop:
             return {"stop_reason": "stop_sequence", "stop_sequence": self._last.stop}
         return {"stop_reason": reason, "stop_sequence": None}
