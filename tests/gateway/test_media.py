@@ -11,15 +11,12 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 from replay.images import encode
 from replay.validate.pictures import flag
 from tests.gateway.asking import CHAT, chat
+from tests.support.media import data_url
 from vlserve.config import Settings
 from vlserve.gateway.media import MediaScreen
 from vlserve.multimodal import jobs
 
 CASES = Path(__file__).parents[1] / "multimodal" / "cases"
-
-
-def data_url(data, kind="image/png"):
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def image(data, **more):

@@ -165,6 +165,7 @@ def test_an_interrupted_call_frees_the_engine(llm):
     threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate(endless)
+    wait_for(lambda: not llm._service.backend.admission.live, 10)
     assert texts(llm.generate("[[say:Free.]]")) == ["Free."]
 
 

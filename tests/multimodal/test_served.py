@@ -10,6 +10,7 @@ import psutil
 import pytest
 from PIL import ExifTags, Image
 
+from tests.support.chats import CHAT
 from tests.support.checkpoints import tiny
 from tests.support.media import (
     Host,
@@ -24,8 +25,7 @@ from tests.support.media import (
     video_part,
 )
 from tests.support.server import FAKE, Server, wait_for
-
-CHAT = "/v1/chat/completions"
+from vlserve.children import has_exited
 
 
 @pytest.fixture(scope="module")
@@ -194,11 +194,4 @@ def test_a_dead_worker_is_replaced_and_counted_and_none_outlives_the_server():
         [second] = workers(server)
         second.send_signal(signal.SIGSTOP)  # so that it cannot see its socket close
         server.kill()
-
-        def gone():
-            try:
-                return second.status() == psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return True
-
-        wait_for(gone, what="the worker's end")
+        wait_for(lambda: has_exited(second), what="the worker's end")

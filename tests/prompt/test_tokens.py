@@ -8,14 +8,13 @@ import pytest
 import tokenizers
 import transformers
 
+from tests.prompt.test_chat import EACH, PLAIN, say
 from tests.support.checkpoints import VOCAB_SIZE, tiny
 from tests.support.media import ROOM
 from vlserve.checkpoint import load_checkpoint
 from vlserve.config import Settings
 from vlserve.prompt.builder import PromptBuilder
 
-EACH = "{%% for m in messages %%}%s{%% endfor %%}"
-PLAIN = EACH % "[{{ m.role }}]{{ m.content }}"
 PIECES = EACH % "<|{{ m.role }}|>{{ m.content }}"
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
 
@@ -39,10 +38,6 @@ def copy(tmp_path):
         return folder
 
     return copy
-
-
-def say(role, content, **fields):
-    return {"role": role, "content": content, **fields}
 
 
 async def ours(folder, messages, template=None, **options):

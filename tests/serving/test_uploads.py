@@ -6,11 +6,11 @@ import pytest
 
 from replay.bench import pdf
 from tests.support.batches import content, jsonl, parse
+from tests.support.chats import CHAT
 from tests.support.checkpoints import tiny
 from tests.support.media import file_part, turn
 from tests.support.server import FAKE, ROOT, Server, wait_for
 
-CHAT = "/v1/chat/completions"
 PDF = pdf.write([pdf.text(9, 50, f"Page {n}") for n in (1, 2)], page="/MediaBox [0 0 99 99]")
 
 
