@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import click
 import psutil
@@ -136,6 +137,7 @@ class Soak:
 @click.option("--connections", default=5000, help="The size of the crowd.")
 @click.option("--files", default=1024, help="The server's limit on open files.")
 @click.option("--memory", default=2048, help="The cap on the server's memory, in MiB.")
+@click.option("--cgroup", type=Path, help="The folder of a cgroup to put the server in.")
 def main(
     model: str | None,
     seconds: float,
@@ -145,10 +147,13 @@ def main(
     connections: int,
     files: int,
     memory: int,
+    cgroup: Path | None,
 ) -> None:
     flags = ("--deterministic", "--watchdog-timeout", "5")
     server = Server(model or tiny("qwen2_vl"), *flags, runner=FAULTY, show_log=False)
     psutil.Process(server.pid).rlimit(resource.RLIMIT_NOFILE, (files, files))
+    if cgroup:
+        (cgroup / "cgroup.procs").write_text(str(server.pid))
     with server:
         soak, crowd = Soak(server, seconds, pause), Crowd(server.http.base_url.port)
         soak.run(

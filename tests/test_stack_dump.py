@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import tempfile
 import time
 
 import psutil
@@ -30,7 +29,7 @@ wait_for_ever()
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_every_dump_is_whole_and_shows_the_hung_frame_while_another_thread_runs(frozen):
-    with tempfile.TemporaryFile() as file:
+    with stack_dump.new_file() as file:
         fd = file.fileno()
         command = [sys.executable, "-c", HANGS, str(fd)]
         child = psutil.Popen(command, pass_fds=[fd], stdout=subprocess.PIPE, env=environment())

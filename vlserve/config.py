@@ -80,6 +80,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     data_dir: str | None = None
     max_batch_lines: Count = 50_000
     max_file_bytes: Count = 200 * MIB
+    max_stored_file_bytes: Count | None = None
     max_stored_response_bytes: Annotated[int, Meta(ge=0)] = GIB
 
     tensor_parallel_size: Count = 1

@@ -8,6 +8,8 @@ import ctypes
 import faulthandler
 import os
 import signal
+import tempfile
+from typing import IO
 
 # For a process that cannot take a signal, as in a call to a driver that hangs.
 WAIT_SECONDS = 5.0
@@ -15,6 +17,13 @@ MAX_BYTES = 1 << 20
 
 _SIGNAL = signal.SIGUSR2
 _END = bytes([_SIGNAL])  # no stack holds it: control characters are escaped
+
+
+def new_file() -> IO[bytes]:
+    """In memory if the system can, so that a full disk loses no stack."""
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("stacks"), "rb")
+    return tempfile.TemporaryFile()
 
 
 def enable(fd: int) -> None:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import tracemalloc
 
 import pytest
 
@@ -127,3 +128,16 @@ def test_lines_and_complaints_are_bounded(saved):
     assert survey(saved(TEXT.encode()), LIMIT, CHAT, max_lines=3).problems == []
     assert faults(survey(saved(TEXT.encode()), LIMIT, CHAT, 2)) == [("too_many_requests", 3)]
     assert len(survey(saved(b"x\n" * 1000), LIMIT, CHAT).problems) == MAX_PROBLEMS
+
+
+def test_a_line_of_very_many_values_takes_memory_by_its_size_alone(saved):
+    body = b'{"x": [' + b"[]," * 1_000_000 + b"[]]}"
+    path = saved(b'{"custom_id": "a", "body": %s}\n{"body": %s}\n[%s' % (body, body, body))
+    tracemalloc.start()
+    try:
+        found = survey(path, 8 * LIMIT)
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(body)
+    finally:
+        tracemalloc.stop()
+    assert [problem.code for problem in found.problems] == ["missing_custom_id", "not_json_lines"]
+    assert next(read_lines(path, 8 * LIMIT)).body == body

@@ -179,7 +179,7 @@ def test_two_servers_on_one_folder_share_no_line_and_one_takes_over(tmp_path):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="sets a limit on another process")
-def test_writes_that_the_system_refuses_end_the_batch_and_corrupt_nothing(server):
+def test_writes_that_the_system_refuses_pause_the_batch_and_corrupt_nothing(server):
     client, process, room = server.client, psutil.Process(server.pid), 300_000
     lines = [line(f"{i:04}" * 1000, "hello", max_tokens=1) for i in range(100)]
     file = client.files.create(file=jsonl(lines), purpose="batch")
@@ -190,11 +190,26 @@ def test_writes_that_the_system_refuses_end_the_batch_and_corrupt_nothing(server
         with pytest.raises(openai.APIStatusError, match=r"507.* is full"):
             client.files.create(file=b"x" * 10 * room, purpose="batch")
         create = {"input_file_id": file.id, "endpoint": CHAT, "completion_window": "24h"}
-        batch = wait(client, client.batches.create(**create))
-    assert (batch.status, batch.errors.data[0].code) == ("failed", "disk_full")
-    kept = results(client, batch.output_file_id) if batch.output_file_id else []
-    assert len(kept) == batch.request_counts.completed < 100
-    assert wait(client, client.batches.create(**create)).request_counts.completed == 100
+        batch = wait(client, client.batches.create(**create), lambda batch: batch.errors)
+        assert (batch.status, batch.errors.data[0].code) == ("in_progress", "disk_full")
+        assert server.http.post(CHAT, json=lines[0]["body"]).status_code == 200
+    client.files.delete(file.id)  # any deletion makes it try again at once
+    kept = results(client, wait(client, batch).output_file_id)
+    assert sorted(result["custom_id"] for result in kept) == [item["custom_id"] for item in lines]
+
+
+def test_stored_files_have_a_bound_and_an_accepted_batch_waits_for_room():
+    with Server(tiny("llama"), "--max-stored-file-bytes", "2M", runner=FAKE) as server:
+        client = server.client
+        ballast = client.files.create(file=b"x" * 1_200_000, purpose="user_data")
+        with pytest.raises(openai.APIStatusError, match=r"413.*--max-stored-file-bytes"):
+            client.files.create(file=b"x" * 1_200_000, purpose="user_data")
+        batch = submit(client, [line(f"{i:04}" * 5000, "hi", max_tokens=1) for i in range(25)])
+        batch = wait(client, batch, lambda batch: batch.errors)
+        assert (batch.status, batch.errors.data[0].code) == ("in_progress", "storage_full")
+        client.files.delete(ballast.id)
+        batch = wait(client, batch)
+        assert len(results(client, batch.output_file_id)) == batch.request_counts.completed == 25
 
 
 def test_a_data_folder_that_cannot_be_written_does_not_stop_chat(tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.batches import CHAT, content, line, serving, stand_in_checkpoint
+from vlserve.batches import worker
 from vlserve.batches.database import Database
 from vlserve.batches.disk import AppendFile
 from vlserve.batches.identity import identify
@@ -106,7 +107,7 @@ def fill_database(monkeypatch, while_full):
         def write():
             before = database._connection.total_changes
             value = work()
-            if database._connection.total_changes > before and while_full():
+            if database._connection.total_changes > before and while_full(database):
                 error = sqlite3.OperationalError("database or disk is full")
                 error.sqlite_errorcode = sqlite3.SQLITE_FULL
                 raise error
@@ -118,7 +119,8 @@ def fill_database(monkeypatch, while_full):
 
 
 @pytest.mark.parametrize("full_at", ["result file", "database"])
-async def test_a_full_disk_fails_the_batch_and_keeps_whole_results(api, monkeypatch, full_at):
+async def test_a_full_disk_pauses_the_batch_and_loses_no_line(api, monkeypatch, full_at):
+    monkeypatch.setattr(worker, "ROOM_SECONDS", 0.1)
     batch = await api.wait_completed(await api.submit([line("a"), line("hold")]), 1)
     append = AppendFile.append
 
@@ -126,25 +128,35 @@ async def test_a_full_disk_fails_the_batch_and_keeps_whole_results(api, monkeypa
         append(file, data[: len(data) // 2])
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    if full_at == "database":
-        fill_database(monkeypatch, (api.contents.parent / "reserve").exists)
-    else:
-        monkeypatch.setattr(AppendFile, "append", append_half)
-    api.model.release.set()
+    with monkeypatch.context() as full:
+        if full_at == "database":
+            fill_database(full, lambda _: True)
+        else:
+            full.setattr(AppendFile, "append", append_half)
+        api.model.release.set()
+        batch = await api.wait(batch, lambda batch: batch["errors"])
+        assert (batch["status"], batch["errors"]["data"][0]["code"]) == ("in_progress", "disk_full")
+        assert batch["request_counts"] == {"total": 2, "completed": 1, "failed": 0}
+        response = await api.http.post("/v1/files", files={"file": b"x"}, data={"purpose": "batch"})
+        assert (response.status_code, response.json()["error"]["code"]) == (507, "disk_full")
     batch = await api.wait(batch)
-    assert (batch["status"], batch["errors"]["data"][0]["code"]) == ("failed", "disk_full")
-    assert batch["request_counts"] == {"total": 2, "completed": 1, "failed": 0}
-    assert set(await api.results(batch)) == {"a"}
-    response = await api.http.post("/v1/files", files={"file": b"x"}, data={"purpose": "batch"})
-    assert (response.status_code, response.json()["error"]["code"]) == (507, "disk_full")
+    assert (batch["status"], batch["errors"]) == ("completed", None)
+    assert set(await api.results(batch)) == {"a", "hold"}
+
+
+async def test_a_batch_can_be_cancelled_on_a_full_disk(api, monkeypatch):
+    batch = await api.wait_completed(await api.submit([line("a"), line("hold")]), 1)
+    fill_database(monkeypatch, lambda _: (api.contents.parent / "reserve").exists())
+    batch = await api.wait(await api.cancel(batch))
+    assert batch["status"] == "cancelled" and set(await api.results(batch)) == {"a"}
 
 
 async def test_a_batch_that_cannot_even_be_ended_says_so_and_ends_later(api, monkeypatch):
     batch = await api.wait_completed(await api.submit([line("a"), line("hold")]), 1)
     full = [True]
-    fill_database(monkeypatch, lambda: full)
+    fill_database(monkeypatch, lambda db: full and db.query("SELECT 1 FROM batches WHERE finished"))
     api.model.release.set()
     batch = await api.wait(batch, lambda batch: batch["errors"])
     assert (batch["status"], batch["errors"]["data"][0]["code"]) == ("in_progress", "disk_full")
     full.clear()
-    assert (await api.wait(batch))["status"] == "failed"
+    assert (await api.wait(batch))["status"] == "completed"

@@ -163,6 +163,17 @@ def test_a_slow_client_is_left_alone_until_its_place_is_needed(run, slow):
     run(test)
 
 
+def test_unread_replies_together_hold_a_bounded_amount_of_memory(run):
+    async def test(site):
+        for _ in range(4):
+            await (await site.connect(LARGE)).read(1)
+        await until(lambda: len(site.table._busy) == 2)
+        assert await site.ask() == 200
+        assert sum(each.unsent > 1 << 20 for each in site.table._busy) == 2
+
+    run(test, max_queued_bytes=65 << 20)
+
+
 def test_a_flood_of_new_uploads_that_bring_nothing_gives_way_at_once(run, monkeypatch):
     monkeypatch.setattr(connections, "LAG_SECONDS", 60)
 

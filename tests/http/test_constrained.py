@@ -95,6 +95,14 @@ def test_choices_share_one_prefill(real):
     assert real.metric("vllm:prefix_cache_hits_total") - before >= 3 * 624
 
 
+def test_a_grammar_that_fails_in_mid_answer_leaves_its_prefix_to_others(real):
+    shared = {"messages": user("K" * 640), "max_tokens": 9}
+    dead_end = {"structured_outputs": {"regex": "[01]{3}x"}, "bad_words": ["x"]}
+    assert "constraint" in error_of(real.http.post(CHAT, json=shared | dead_end), 400)["message"]
+    usage = real.http.post(CHAT, json=shared).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= 640
+
+
 def test_constrained_choices_resume_unchanged_after_the_engine_is_killed(real):
     fields = {"structured_outputs": {"regex": "([a-c]{9}[0-9]){40}"}, "n": 2, "presence_penalty": 1}
     calm = texts(ask(real, **fields))

@@ -19,6 +19,7 @@ from tests.support.chats import CHAT, error_of, raw_post, say, user
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
 from tests.support.media import image_part, noise
+from tests.support.patches import patched
 from tests.support.server import FAKE, Server, wait_for
 from vlserve.resources import raise_file_limit
 
@@ -60,6 +61,34 @@ def test_a_crowd_of_connections_stops_neither_a_restart_nor_a_request(request, w
         assert server.http.post(CHAT, json=body | {"response_format": SCHEMA}).status_code == 200
         assert len(stream.wait().tokens) == 150
     assert server.health()["restarts"] == 1
+
+
+def test_a_connection_that_sends_nothing_or_half_a_head_is_dropped(tmp_path):
+    env = patched(tmp_path, "from vlserve.http import connections; connections.STALL_SECONDS = 1")
+    with Server(tiny("llama"), runner=FAKE, env=env) as server:
+        address = server.http.base_url.host, server.http.base_url.port
+        with (
+            socket.create_connection(address, 30) as silent,
+            socket.create_connection(address, 30) as half,
+        ):
+            half.sendall(b"GET /v1/models HTTP/1.1\r\nho")
+            assert (silent.recv(12), half.recv(12)) == (b"", b"HTTP/1.1 408")
+
+
+def test_a_container_whose_memory_is_mostly_tmpfs_is_told_that_there_is_too_little(tmp_path):
+    limit, taken = 8 << 30, (8 << 30) - (100 << 20)
+    (tmp_path / "own").write_text("0::/\n")
+    (tmp_path / "memory.max").write_text(str(limit))
+    (tmp_path / "memory.stat").write_text(f"anon 0\nfile {taken}\nshmem {taken}\n")
+    code = f"""
+from vlserve import resources
+root = resources.Path({str(tmp_path)!r})
+resources.available_memory.__defaults__ = root, root / "own"
+"""
+    with Server(tiny("llama"), env=patched(tmp_path, code), wait=False) as server:
+        wait_for(lambda: server.process.poll() is not None or "ready at" in server.log(), 300)
+        assert "not enough memory: 100.0 MiB is free" in server.log()
+        assert server.process.returncode == 2
 
 
 def test_a_whole_reply_counts_towards_the_limit_on_bytes(roomy):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import select
 import socket
+import time
 
 import httpx
 import pytest
@@ -73,16 +74,26 @@ def test_a_fetch_is_dropped_when_the_client_leaves(small):
                 pass
 
 
-def test_bytes_count_as_they_are_read_and_a_trickling_body_loses_them_first(small):
+def test_bytes_count_as_they_are_read_and_twelve_trickling_bodies_lose_them_first(small):
     def status():
         return small.http.post(CHAT, json={"messages": say("Hi"), "pad": " " * 300_000}).status_code
 
-    with raw_post(small.url, b"{", length=1 << 20) as upload:
+    with contextlib.ExitStack() as stack:
+        uploads = [
+            stack.enter_context(raw_post(small.url, b"{", length=1 << 20)) for _ in range(12)
+        ]
         assert status() == 200  # what is declared does not count
-        upload.sendall(b" " * ((1 << 20) - 5000))
-        while not select.select([upload], [], [], 0.1)[0]:
-            upload.sendall(b" ")
-        assert upload.recv(4096).startswith(b"HTTP/1.1 408")
+        for upload in uploads:
+            upload.sendall(b" " * ((1 << 20) // 12 - 1000))
+        # Once half of the bytes are free again, the rest may trickle on.
+        deadline = time.monotonic() + 30
+        while len(dropped := select.select(uploads, [], [], 0)[0]) < 6:
+            assert time.monotonic() < deadline
+            for upload in set(uploads) - set(dropped):
+                with contextlib.suppress(ConnectionError):
+                    upload.sendall(b" ")
+            time.sleep(0.1)
+        assert {upload.recv(12) for upload in dropped} == {b"HTTP/1.1 408"}
         assert status() == 200
 
 

@@ -96,7 +96,8 @@ class Batches:
             if self._parts is None:
                 settings = self._settings
                 model = await off_loop(identify, settings, checkpoint)
-                store = await off_loop(Store, settings.data_folder, self._clock)
+                folder, limit = settings.data_folder, settings.max_stored_file_bytes
+                store = await off_loop(Store, folder, limit, self._clock)
                 lines = Dispatcher(settings, self._complete, checkpoint.vision, self._concurrency)
                 self._parts = store, Worker(store, lines, model, settings)
             if self._orphans:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self, TypeVar, TypeVarTuple
 
+from vlserve.batches.quota import QuotaExceeded
 from vlserve.errors import ApiError
 
 T = TypeVar("T")
@@ -46,6 +47,9 @@ def is_full(error: BaseException) -> bool:
 
 def storage_error(error: BaseException) -> ApiError:
     reason = getattr(error, "strerror", None) or str(error)
+    if isinstance(error, QuotaExceeded):
+        message = f"The server has no room for more files ({reason}). Delete some."
+        return ApiError(413, "storage_full", message)
     if is_full(error):
         message = f"The disk of the server's data folder is full ({reason})."
         return ApiError(507, "disk_full", f"{message} Delete files or free some space.")

@@ -15,6 +15,7 @@ from vlserve.batches.trouble import Trouble
 from vlserve.batches.window import Place, Window
 from vlserve.config import Settings
 from vlserve.errors import ApiError, invalid
+from vlserve.serving.service import internal_error
 from vlserve.spec import VisionSpec
 from vlserve.supervisor.errors import BrokeEngine, FeatureRefused
 
@@ -118,7 +119,7 @@ class Dispatcher:
                 failure = error
             except Exception:
                 log.exception("Request %s, line %d of a batch, failed", request_id, line.number)
-                failure = ApiError(500, "internal_error", "The server failed. Its log says why.")
+                failure = internal_error()
             if isinstance(failure, BrokeEngine):
                 trouble.convicted(failure)
             timeouts += failure.status == 504

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
 
 from vlserve.batches.records import Endpoint, Problem
 from vlserve.config import Settings
+from vlserve.serving.body import MAX_VALUES
 from vlserve.text import as_text, damage
 
 MAX_PROBLEMS = 100
@@ -38,6 +40,13 @@ class Survey(Struct):
     endpoint: Endpoint
     total: int
     problems: list[Problem]
+
+
+class _Outline(Struct):
+    custom_id: str | None = None
+    method: str | None = None
+    url: str | None = None
+    body: Raw = Raw()
 
 
 # Python writes NaN and half surrogate pairs. Those spoil one request, not the file.
@@ -110,14 +119,32 @@ def _parse(number: int, text: str) -> Line:
         raise Unreadable(Problem("not_json_lines", message, number))
     if cause := damage(text):
         raise Unreadable(Problem("invalid_encoding", f"The line's {cause}.", number))
-    custom_id, method, url = map(_object(number, text).get, ("custom_id", "method", "url"))
+    crowded = sum(map(text.count, ",[{")) > MAX_VALUES
+    line = _skim(number, text) if crowded else _decode(number, text)
+    custom_id = line.custom_id
     if custom_id is None or custom_id == "":
         message = "The line has no custom_id."
         raise Unreadable(Problem("missing_custom_id", message, number, "custom_id"))
     if not isinstance(custom_id, str) or damage(custom_id):
         message = f"custom_id must be a string of valid Unicode, not {_shown(custom_id)}."
         raise Unreadable(Problem("invalid_custom_id", message, number, "custom_id"))
-    return Line(number, custom_id, method, url, _body_as_written(text).encode())
+    return line
+
+
+def _decode(number: int, text: str) -> Line:
+    get = _object(number, text).get
+    custom_id: Any = get("custom_id")
+    return Line(number, custom_id, get("method"), get("url"), _body_as_written(text).encode())
+
+
+def _skim(number: int, text: str) -> Line:
+    """Builds none of the body's values, which could take gigabytes. It is the stricter reading."""
+    try:
+        line = msgspec.json.decode(text, type=_Outline)
+    except (ValueError, RecursionError) as error:
+        message = f"The line is not a valid request: {error}."
+        raise Unreadable(Problem("invalid_json_line", message, number)) from None
+    return Line(number, line.custom_id or "", line.method, line.url, bytes(line.body))
 
 
 def _object(number: int, text: str) -> dict[str, Any]:

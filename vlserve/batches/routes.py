@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Annotated, Any, BinaryIO, Literal
 
 import msgspec
@@ -14,10 +15,10 @@ from msgspec import Meta, Struct
 
 from vlserve.batches import upload
 from vlserve.batches.disk import off_loop
+from vlserve.batches.reader import ENDPOINTS
 from vlserve.batches.records import DAY, KEEP_SECONDS, Batch, Endpoint, File, Job, Problems
 from vlserve.batches.store import Store
 from vlserve.batches.worker import Worker
-from vlserve.config import MIB
 from vlserve.errors import invalid
 from vlserve.http.docs import BODY, FORM
 
@@ -26,6 +27,8 @@ Opened = Callable[[], AbstractAsyncContextManager[tuple[Store, Worker]]]
 
 PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data", "evals")
 MIN_KEEP_SECONDS = 3600
+# Every connection may hold these, so they are small. The body has room for the longest metadata.
+MAX_BODY_BYTES, CHUNK_BYTES = 128 << 10, 64 << 10
 UPLOAD = {
     "type": "object",
     "required": ["file", "purpose"],
@@ -63,7 +66,7 @@ class NewBatch(Struct):
 
 EXPECTED = {
     "input_file_id": "the id of an uploaded file",
-    "endpoint": "/v1/chat/completions or /v1/completions",
+    "endpoint": f"one of {', '.join(ENDPOINTS)}",
     "completion_window": "24h",
     "metadata": "at most 16 pairs of strings, keys up to 64 characters and values up to 512",
     "output_expires_after": f"anchor created_at, and {MIN_KEEP_SECONDS} to {KEEP_SECONDS} seconds",
@@ -83,10 +86,11 @@ def file_routes(opened: Opened, max_file_bytes: int) -> Router:
             with await off_loop(store.begin_upload) as target:
                 try:
                     kind = request.headers.get("content-type", "")
-                    form = await upload.receive(kind, request.stream(), target, max_file_bytes)
+                    write = partial(store.extend_upload, target)
+                    form = await upload.receive(kind, request.stream(), write, max_file_bytes)
                     described = _describe(form)
                 except BaseException:
-                    target.path.unlink(missing_ok=True)
+                    await off_loop(store.discard, target)
                     raise
                 return await off_loop(store.finish_upload, target, *described)
 
@@ -116,8 +120,9 @@ def file_routes(opened: Opened, max_file_bytes: int) -> Router:
 
     @delete("/{file_id:str}", status_code=200, summary="Delete a file")
     async def delete_file(file_id: FromPath[str]) -> dict[str, Any]:
-        async with opened() as (store, _):
+        async with opened() as (store, worker):
             await off_loop(store.delete_file, file_id)
+            worker.room_made()
         return {"id": file_id, "object": "file", "deleted": True}
 
     handlers = [create_file, list_files, retrieve_file, file_content, delete_file]
@@ -126,7 +131,10 @@ def file_routes(opened: Opened, max_file_bytes: int) -> Router:
 
 def batch_routes(opened: Opened) -> Router:
     @post(
-        status_code=200, request_max_body_size=MIB, summary="Create a batch", opt={BODY: NewBatch}
+        status_code=200,
+        request_max_body_size=MAX_BODY_BYTES,
+        summary="Create a batch",
+        opt={BODY: NewBatch},
     )
     async def create_batch(request: Request[Any, Any, Any]) -> Batch:
         new = _new_batch(await request.body())
@@ -219,5 +227,5 @@ def _page(items: Sequence[File | Batch], limit: int) -> dict[str, Any]:
 
 async def _chunks(file: BinaryIO) -> AsyncIterator[bytes]:
     with file:
-        while chunk := await off_loop(file.read, MIB):
+        while chunk := await off_loop(file.read, CHUNK_BYTES):
             yield chunk

@@ -15,6 +15,7 @@ import msgspec
 
 from vlserve.batches.database import Database
 from vlserve.batches.disk import AppendFile, sync_folder
+from vlserve.batches.quota import FILE_OVERHEAD, Quota
 from vlserve.batches.records import (
     FINAL,
     Batch,
@@ -26,8 +27,11 @@ from vlserve.batches.records import (
     result_file_ids,
 )
 from vlserve.batches.results import Result
-from vlserve.errors import ApiError, invalid
+from vlserve.errors import ApiError, invalid, queue_full
 
+MAX_UNFINISHED = 10_000
+# Of so many of the newest batches and files, a record stays after the end or the deletion.
+REMEMBERED = 100_000
 VISIBLE = "record IS NOT NULL AND (expires_at IS NULL OR expires_at > ?)"
 VANISHED = Problem("file_missing", "The server's data folder was removed while the batch ran.")
 
@@ -47,12 +51,18 @@ class Claim(msgspec.Struct):
 class Store:
     """Safe to call from any thread, and from several servers at once. Every call blocks."""
 
-    def __init__(self, data_folder: Path, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        data_folder: Path,
+        max_bytes: int | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
         folder = data_folder / "batches"
         self._contents = folder / "files"
         for path in (data_folder, folder, self._contents):
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._db = Database(folder)
+        self._quota = Quota(self._contents, max_bytes)
         self._clock = clock
 
     def close(self) -> None:
@@ -76,8 +86,18 @@ class Store:
             upload.lock()
             return upload
 
+        self._quota.take(FILE_OVERHEAD, new_work=True)
         self._db.fill_reserve()
         return self._db.transact(create)
+
+    def extend_upload(self, upload: AppendFile, data: bytes) -> None:
+        self._quota.take(len(data), new_work=True)
+        upload.append(data)
+
+    def discard(self, file: AppendFile) -> None:
+        """Removes contents whose lock the caller holds."""
+        file.path.unlink(missing_ok=True)
+        self._quota.release(file.size)
 
     def finish_upload(
         self, upload: AppendFile, filename: str, purpose: str, keep_seconds: int | None
@@ -131,9 +151,21 @@ class Store:
                 if self.path(name).is_file():
                     with AppendFile(self.path(name)) as unused:
                         if unused.lock():
-                            unused.path.unlink(missing_ok=True)
+                            self.discard(unused)
 
         self._db.transact(remove_unused)
+
+    def tidy(self) -> None:
+        """For now and then: it sweeps all files, and drops the oldest records of what is over."""
+
+        def drop(table: str, over: str, *values: object) -> None:
+            old = f"seq <= (SELECT max(seq) FROM {table}) - {REMEMBERED}"
+            self._db.query(f"DELETE FROM {table} WHERE {old} AND {over}", *values)
+
+        self.sweep()
+        self._quota.forget()
+        self._db.transact(lambda: drop("batches", "finished"))
+        self._db.transact(lambda: drop("files", f"NOT ({VISIBLE})", self.now()))
 
     def add_batch(self, job: Job) -> None:
         def add() -> None:
@@ -141,10 +173,14 @@ class Store:
             if source.purpose != "batch":
                 message = f"The file's purpose is '{source.purpose}'. Upload it as 'batch'."
                 raise invalid(message, "input_file_id")
+            ((unfinished,),) = self._db.query("SELECT count(*) FROM batches WHERE NOT finished")
+            if unfinished >= MAX_UNFINISHED:
+                raise queue_full(f"{MAX_UNFINISHED:,} batches that have not ended")
             sql = "INSERT INTO batches (id, input_file_id, record) VALUES (?, ?, ?)"
             self._db.query(sql, job.batch.id, source.id, _text(job))
             self._db.raise_version(job.version)
 
+        self._quota.take(len(result_file_ids(job.batch.id)) * FILE_OVERHEAD, new_work=True)
         self._db.fill_reserve()
         self._db.transact(add)
 
@@ -232,6 +268,7 @@ class Store:
         return self._update(claim.batch_id, change)
 
     def record(self, claim: Claim, results: list[Result]) -> None:
+        self._quota.take(sum(len(result.text) for result in results), new_work=False)
         for file, failed in ((claim.output, False), (claim.errors, True)):
             if text := b"".join(result.text for result in results if result.failed == failed):
                 file.append(text)

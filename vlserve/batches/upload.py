@@ -1,13 +1,12 @@
-"""Takes a multipart upload straight into the store, holding little of it in memory."""
+"""Takes a multipart upload straight into the store, holding none of it back in memory."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import multipart  # type: ignore[import-untyped]
 from msgspec import Struct
 
-from vlserve.batches.disk import AppendFile, off_loop
-from vlserve.config import MIB
+from vlserve.batches.disk import off_loop
 from vlserve.errors import ApiError, invalid
 
 MAX_PARTS = 16
@@ -23,13 +22,12 @@ class Form(Struct):
 
 
 async def receive(
-    content_type: str, chunks: AsyncIterator[bytes], target: AppendFile, max_bytes: int
+    content_type: str, chunks: AsyncIterator[bytes], write: Callable[[bytes], None], max_bytes: int
 ) -> Form:
-    """Writes the part named `file` to `target`, and returns the rest."""
+    """Gives the part named `file` to `write`, which may block, and returns the rest."""
     form = Form()
     name = ""
     size = 0
-    buffer = bytearray()
     async for event in _events(content_type, chunks):
         if isinstance(event, multipart.MultipartSegment):
             name = event.name
@@ -42,15 +40,11 @@ async def receive(
             if size > max_bytes:
                 message = f"A file holds at most {max_bytes:,} bytes (--max-file-bytes)."
                 raise ApiError(413, "request_too_large", message, "file")
-            buffer += event
-            if len(buffer) >= MIB:
-                await off_loop(target.append, bytes(buffer))
-                buffer.clear()
+            await off_loop(write, event)
         elif event:
             form.fields[name] = form.fields.get(name, b"") + event
             if len(form.fields[name]) > MAX_FIELD_BYTES:
                 raise invalid("This field is too long. The file goes in the part 'file'.", name)
-    await off_loop(target.append, bytes(buffer))
     return form
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from vlserve.batches import results
-from vlserve.batches.disk import DISK_ERRORS, off_loop, storage_error
+from vlserve.batches.disk import DISK_ERRORS, is_full, off_loop, storage_error
 from vlserve.batches.dispatch import Dispatcher
 from vlserve.batches.identity import Identity
 from vlserve.batches.reader import Line, Unreadable, line_limit, read_lines, survey
@@ -17,12 +17,14 @@ from vlserve.batches.records import Job, Problem, Status, result_file_ids
 from vlserve.batches.store import Claim, Store
 from vlserve.batches.trouble import KeepsBreaking
 from vlserve.config import Settings
+from vlserve.serving.service import internal_error
 
 log = logging.getLogger(__name__)
 
 # Only for what other servers do and for expiry: this server's own changes wake the worker.
 POLL_SECONDS = 2.0
 SWEEP_SECONDS = 600.0
+ROOM_SECONDS = 30.0  # between the tries of a batch that has found no room for its results
 MAX_RUNNING = 8
 MAX_ENDING = 4  # further places, so that a cancelled or expired batch never waits for a long one
 EXPIRED_PER_COMMIT = 1000
@@ -40,6 +42,8 @@ class Worker:
         self._max_lines = settings.max_batch_lines
         self._max_line_bytes = line_limit(settings)
         self._owned: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._without_room: dict[str, float] = {}  # when each is tried again
+        self._surveying = asyncio.Lock()  # a long line takes several times its size in memory
         self._wake = asyncio.Event()
         self._stopping = asyncio.Event()
         # For the routes to show: why a batch is paused, or trouble that cannot be written down.
@@ -48,6 +52,10 @@ class Worker:
 
     def wake(self) -> None:
         self._wake.set()
+
+    def room_made(self) -> None:
+        self._without_room.clear()
+        self.wake()
 
     async def stop(self) -> None:
         """Saves what has been answered. The rest is left for the next start."""
@@ -68,7 +76,7 @@ class Worker:
                     await self._attend(job)
                 if time.monotonic() >= next_sweep:
                     next_sweep = time.monotonic() + SWEEP_SECONDS
-                    await off_loop(self._store.sweep)
+                    await off_loop(self._store.tidy)
                 complaint = None
             except Exception as error:
                 if complaint != (complaint := str(error)):
@@ -83,6 +91,9 @@ class Worker:
             if over:
                 self._owned[batch.id][1].set()
             return
+        if not over and time.monotonic() < self._without_room.get(batch.id, 0):
+            return
+        self._without_room.pop(batch.id, None)
         foreign = job.fingerprint != self.model.fingerprint and not over
         if len(self._owned) >= MAX_RUNNING + over * MAX_ENDING or (foreign and batch.errors):
             return
@@ -92,7 +103,8 @@ class Worker:
                 await self._leave_waiting(job, claim)
             elif claim is not None:
                 interrupt = asyncio.Event()
-                self._owned[batch.id] = asyncio.create_task(self._own(claim, interrupt)), interrupt
+                task = asyncio.create_task(self._own(claim, interrupt, batch.expires_at))
+                self._owned[batch.id] = task, interrupt
             self.stuck.pop(batch.id, None)
         except DISK_ERRORS as error:
             self._note_stuck(batch.id, error)
@@ -108,14 +120,19 @@ class Worker:
             claim.close()
         log.warning("%s: %s", job.batch.id, message)
 
-    async def _own(self, claim: Claim, interrupt: asyncio.Event) -> None:
+    async def _own(self, claim: Claim, interrupt: asyncio.Event, expires_at: int) -> None:
         try:
-            ending: Ending | None
+            ending: Ending | None = None
             try:
                 ending = await self._run(claim, interrupt)
             except Exception as error:
                 problem = _problem(error)
-                ending = "failed", [problem]
+                if is_full(error) and self._store.now() < expires_at:
+                    problem = Problem(problem.code, f"The batch is paused. {problem.message}")
+                    self.stuck[claim.batch_id] = problem
+                    self._without_room[claim.batch_id] = time.monotonic() + ROOM_SECONDS
+                else:
+                    ending = "failed", [problem]
                 expected = isinstance(error, (Unreadable, KeepsBreaking, *DISK_ERRORS))
                 log.error("%s: %s", claim.batch_id, problem.message, exc_info=not expected)
             if ending is not None:
@@ -135,7 +152,8 @@ class Worker:
             job = await off_loop(store.explain, claim, None)
         if job.batch.status == "validating":
             path, limit = store.path(job.batch.input_file_id), self._max_line_bytes
-            found = await off_loop(survey, path, limit, job.batch.endpoint, self._max_lines)
+            async with self._surveying:
+                found = await off_loop(survey, path, limit, job.batch.endpoint, self._max_lines)
             if found.problems:
                 return "failed", found.problems
             job = await off_loop(store.begin, claim, found.total)
@@ -227,7 +245,5 @@ def _problem(error: Exception) -> Problem:
         return error.problem
     if isinstance(error, FileNotFoundError):
         return Problem("file_missing", "One of the batch's files is gone from the server's disk.")
-    if isinstance(error, DISK_ERRORS):
-        shown = storage_error(error)
-        return Problem(shown.code, shown.message)
-    return Problem("internal_error", "The server failed. Its log says why.")
+    shown = storage_error(error) if isinstance(error, DISK_ERRORS) else internal_error()
+    return Problem(shown.code, shown.message)

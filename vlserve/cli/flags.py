@@ -84,6 +84,9 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "data_dir": Flag("DIR", "For files, batches and bundles. Default: the user's data folder."),
         "max_batch_lines": Flag("N", "The most requests in one batch."),
         "max_file_bytes": Flag("BYTES", "The largest uploaded file."),
+        "max_stored_file_bytes": Flag(
+            "BYTES", "The disk space for uploads and batch results. Default: by free space."
+        ),
         "max_stored_response_bytes": Flag(
             "BYTES", "The disk space for stored responses; 0 stores none."
         ),

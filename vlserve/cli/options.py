@@ -29,6 +29,7 @@ SERVER_ONLY = (
     "drain_timeout",
     "max_batch_lines",
     "max_file_bytes",
+    "max_stored_file_bytes",
     "max_stored_response_bytes",
     "replicas",
 )

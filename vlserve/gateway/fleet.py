@@ -17,10 +17,8 @@ from vlserve.gateway.ticket import WHOLE, Ticket, Upstream
 from vlserve.gateway.watchdog import Flight
 from vlserve.journal.records import End
 from vlserve.metrics import Metrics
-from vlserve.supervisor.admission import Quarantine
 from vlserve.supervisor.blame import MAX_RESTARTS, RESTART_WINDOW, Blame
-from vlserve.supervisor.errors import BrokeEngine
-from vlserve.supervisor.reports import naming
+from vlserve.supervisor.quarantine import Quarantine
 
 log = logging.getLogger(__name__)
 
@@ -289,12 +287,9 @@ class Fleet:
         ticket.on_progress = lambda: self._advance(ticket, ticket.position)
 
     def _convict(self, accused: Ticket, fault: Fault, bundle: Path | None) -> None:
-        message = naming(bundle, f"This request broke the engine ({fault.kind}).")
-        log.error("Request %s is convicted of the fault.", accused.id)
         self._reporter.metrics.convictions.inc()
-        self._quarantine.add(accused, message)
         self._blame.convict(accused.seq)
-        accused.verdict = BrokeEngine(message)
+        accused.verdict = self._quarantine.add(accused, accused.id, fault, bundle)
         for ticket in list(self.router.waiting):
             if refusal := self._quarantine.refusal(ticket):
                 self.router.turn_away(ticket, refusal)

@@ -21,13 +21,14 @@ from vlserve.protocols import error_body
 from vlserve.protocols.anthropic.requests import COUNT_TOKENS, MESSAGES, MessagesRequest
 from vlserve.protocols.openai import schema
 from vlserve.protocols.responses.requests import INPUT_TOKENS, RESPONSES, ResponsesRequest
+from vlserve.serving.body import too_large
 from vlserve.serving.request import Json
 from vlserve.serving.service import Service, internal_error
 
 log = logging.getLogger(__name__)
 
 _WRONG_BASE = ("/v1/v1/", "/chat/", "/completions", "/responses", "/models", "/files", "/batches")
-_CODES = {404: "not_found", 405: "method_not_allowed", 413: "request_too_large"}
+_CODES = {404: "not_found", 405: "method_not_allowed"}
 
 Fallback = Callable[[Service, Scope, Receive, Send], Awaitable[None]]
 
@@ -159,6 +160,8 @@ def _translate(request: Request[Any, Any, Any], cause: HTTPException) -> ApiErro
     if status == 400 and isinstance(cause.extra, list) and cause.extra:
         problem = cause.extra[0]
         return invalid(f"Invalid {problem.get('key')}: {problem['message']}.", problem.get("key"))
+    if status == 413:
+        return too_large(request.route_handler.resolve_request_max_body_size() or 0)
     message = cause.detail
     if status in (404, 405):
         path = request.scope["path"][:200]
@@ -166,7 +169,4 @@ def _translate(request: Request[Any, Any, Any], cause: HTTPException) -> ApiErro
         if status == 404 and path.startswith(_WRONG_BASE):
             advice = "A client's base URL must end in /v1, once"
         message = f"There is no route {request.method} {path}. {advice}."
-    elif status == 413:
-        limit = request.route_handler.resolve_request_max_body_size()
-        message = f"The request body is over {limit} bytes, the limit."
     return ApiError(status, _CODES.get(status, "invalid_value"), message)

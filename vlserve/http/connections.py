@@ -19,6 +19,7 @@ LEAST_BYTES_PER_SECOND = 16 << 10
 # For the engine, the workers, the stores and fetches, whatever clients do.
 RESERVED_FILES = 256
 SPARE_CONNECTIONS = 4096  # beyond those of the requests that may run or wait
+LARGE_UNSENT_BYTES = 256 << 10  # more than a stream or a download holds
 PROBE_SHARE = 8  # one connection in this many is kept for probes and for refusals
 
 _LAG = attrgetter("lag")
@@ -26,6 +27,8 @@ _TOO_SLOW = "The request was coming too slowly, and the server needs its room."
 
 
 class Connection(Protocol):
+    unsent: int  # bytes of replies that wait for its client, at the last tick
+
     def tick(self) -> None:
         """Called every `TICK_SECONDS` while it is busy."""
 
@@ -67,10 +70,11 @@ def connection_limit(settings: Settings) -> int:
 class Connections:
     """Every connection is in one of three states. Each state keeps the order of entry."""
 
-    def __init__(self, limit: int, keep_alive_seconds: float) -> None:
+    def __init__(self, limit: int, keep_alive_seconds: float, max_unsent: int) -> None:
         self.limit = limit
         self.request_limit = limit - limit // PROBE_SHARE
         self._keep_alive_seconds = keep_alive_seconds
+        self._max_unsent = max_unsent
         self._now = 0.0
         self._opening: dict[Connection, float] = {}  # new, or part of the way through a head
         self._idle: dict[Connection, float] = {}  # between two requests
@@ -115,6 +119,16 @@ class Connections:
                 connection.tick()
             if half_full():
                 self._shed()
+            self._bound_unsent()
+
+    def _bound_unsent(self) -> None:
+        """Nothing else counts a long list or a stored response. One reply always fits."""
+        large = [each for each in self._busy if each.unsent > LARGE_UNSENT_BYTES]
+        excess = sum(each.unsent for each in large) - self._max_unsent
+        for connection in sorted(large, key=_LAG, reverse=True)[:-1]:
+            if excess > 0:
+                excess -= connection.unsent
+                connection.drop(_TOO_SLOW)
 
     def _shed(self) -> None:
         for connection in [each for each in self._busy if each.lag > LAG_SECONDS]:

@@ -79,7 +79,9 @@ async def hosting(
     settings: Settings,
     half_full: Callable[[], bool] = lambda: False,
 ) -> AsyncIterator[Connections]:
-    connections = Connections(connection_limit(settings), settings.keep_alive_timeout)
+    connections = Connections(
+        connection_limit(settings), settings.keep_alive_timeout, settings.max_queued_bytes
+    )
     if connections.request_limit < settings.max_num_seqs + settings.max_queued_requests:
         message = "The limit on open files allows %d requests at once. Raise it with `ulimit -n`."
         log.warning(message, connections.request_limit)

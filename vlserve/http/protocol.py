@@ -34,7 +34,7 @@ class Http(HttpToolsProtocol):
         self._in_head = self._gone = False
         self._framing = 0  # bytes since the last of a body, or the end of a head
         self._body = 0
-        self._unsent = 0  # at the last tick
+        self.unsent = 0
 
     @property
     def lag(self) -> float:
@@ -42,8 +42,8 @@ class Http(HttpToolsProtocol):
 
     def tick(self) -> None:
         unsent = self.transport.get_write_buffer_size()
-        self._pace.moved += max(0, self._unsent - unsent)
-        self._unsent = unsent
+        self._pace.moved += max(0, self.unsent - unsent)
+        self.unsent = unsent
         uploading = bool(self._open) and self._open[0].more_body and not self.flow.read_paused
         self._pace.tick(waiting=uploading or unsent > 0, held=unsent or self._body)
         if self._pace.stalled:

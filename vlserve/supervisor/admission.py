@@ -1,19 +1,13 @@
-"""The bounds on what may wait in the server, and the list of requests that broke the engine."""
+"""The bounds on what may wait in the server."""
 
 import contextlib
-import time
 from collections import Counter
 from collections.abc import Iterator
 
-from cachetools import TTLCache
-
 from vlserve.config import Settings
-from vlserve.errors import ApiError, invalid, queue_full
-from vlserve.supervisor.blame import Suspect
+from vlserve.errors import invalid, queue_full
 from vlserve.types import Prompt
 
-QUARANTINE_SECONDS = 600.0
-MAX_QUARANTINED = 4096
 # A reply counts in steps of this size, so one that is smaller never fails for want of room.
 REPLY_STEP = 1 << 18
 
@@ -98,19 +92,3 @@ class Admission:
             self.background += requests
         else:
             self.live += requests
-
-
-class Quarantine:
-    def __init__(self) -> None:
-        self._entries: TTLCache[bytes, tuple[float, str]]
-        self._entries = TTLCache(MAX_QUARANTINED, QUARANTINE_SECONDS)
-
-    def add(self, suspect: Suspect, message: str) -> None:
-        self._entries[suspect.fingerprint()] = (time.monotonic() + QUARANTINE_SECONDS, message)
-
-    def refusal(self, suspect: Suspect) -> ApiError | None:
-        if not self._entries or (entry := self._entries.get(suspect.fingerprint())) is None:
-            return None
-        until, message = entry
-        left = until - time.monotonic()
-        return ApiError(500, "engine_fault", f"{message} It is refused for {left:.0f} s more.")

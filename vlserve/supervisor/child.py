@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 
 import psutil
@@ -51,7 +50,7 @@ class _Zygote:
         self.forks = False  # known from its first engine on
         self.control, theirs = socket.socketpair()
         self.control.setblocking(False)
-        self.stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
+        self.stacks = stack_dump.new_file()
         fds = (theirs.fileno(), self.stacks.fileno())
         with theirs, shielded():
             # -P: a `vlserve` folder in the working directory must not stand in for this package.

@@ -14,16 +14,16 @@ from vlserve.messages import Capacity, Fault, Load, Sample, Step, Stepped, Submi
 from vlserve.metrics import Metrics
 from vlserve.spec import Checkpoint
 from vlserve.supervisor import canary
-from vlserve.supervisor.admission import Admission, Quarantine
+from vlserve.supervisor.admission import Admission
 from vlserve.supervisor.backlog import Backlog
 from vlserve.supervisor.blame import MAX_RESTARTS, RESTART_WINDOW
 from vlserve.supervisor.child import Launcher
 from vlserve.supervisor.dispatcher import Dispatcher, Verdict
-from vlserve.supervisor.errors import BrokeEngine
 from vlserve.supervisor.features import Features, features_of, find_broken, name
 from vlserve.supervisor.generation import Generation, Origin
 from vlserve.supervisor.link import EngineLink, Failure
 from vlserve.supervisor.outages import Outage, Outages
+from vlserve.supervisor.quarantine import Quarantine
 from vlserve.supervisor.recorder import Recorder
 from vlserve.supervisor.reports import Reports, naming
 from vlserve.types import Prompt, SamplingParams
@@ -283,11 +283,9 @@ class Supervisor:
         if broken is not None:
             self._refuse(Outage(broken, fault.kind, bundle), downtime)
             return
-        message = naming(bundle, f"This request broke the engine ({fault.kind}).")
-        log.error("Request %s is convicted of the fault.", accused.origin.request_id)
         self._metrics.convictions.inc()
-        self._quarantine.add(accused, message)
-        self._dispatcher.end(accused, BrokeEngine(message))
+        error = self._quarantine.add(accused, accused.origin.request_id, fault, bundle)
+        self._dispatcher.end(accused, error)
 
     def _refuse(self, outage: Outage, downtime: float) -> None:
         outage.back_off(time.monotonic(), downtime)
