@@ -28,7 +28,8 @@ from vlserve.spec import Checkpoint
 from vlserve.supervisor.link import LOAD_SILENCE
 from vlserve.supervisor.watchdog import LONGEST_STEP
 
-# A pause in a known hang's place counts after this long, and this many times the longest good one.
+# A pause where a known hang was counts as that hang once it has lasted this many seconds, and this
+# many times the longest pause that has ended well.
 KNOWN_HANG_SECONDS = 0.4
 KNOWN_HANG_FACTOR = 3
 EXIT_WAIT = 30.0

@@ -7,9 +7,12 @@ import transformers
 from tests.support.checkpoints import FAMILIES, tiny
 from tests.support.engines import edited, tiny_checkpoint, tiny_config
 from tests.support.published import PUBLISHED, published
-from vlserve.checkpoint import describe, load_checkpoint
+from vlserve.checkpoint import describe, load_checkpoint, registry
 from vlserve.checkpoint.specs import ACTIVATIONS
 from vlserve.errors import UsageError
+from vlserve.multimodal.jobs import Header
+from vlserve.multimodal.layout import Budget
+from vlserve.multimodal.options import Options
 
 # Each of our fields, and the names that transformers' classes give it, in order of preference.
 TEXT = {
@@ -85,9 +88,7 @@ def test_published_configs_are_read_as_transformers_reads_them(name, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_a_config_leaves_out_is_transformers_default(family, tmp_path):
     config = {"model_type": family}
-    if "scale_factor" in tiny_config(
-        family
-    ):  # the default tile does not divide by the default factor
+    if "scale_factor" in tiny_config(family):  # the default one does not divide the default tile
         config |= {"scale_factor": 1, "text_config": {"model_type": "llama", "hidden_size": 128}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_read_as_transformers_does(tmp_path, tmp_path / "saved")
@@ -152,6 +153,18 @@ def test_a_normalisation_that_is_not_finite_is_refused(tmp_path):
     mean = [float("nan"), 0, 0]
     with pytest.raises(UsageError, match="image_mean"):
         edited("idefics3", tmp_path, preprocessor_config=lambda c: c.update(image_mean=mean))
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm"])
+def test_a_preprocessors_sizes_are_checked_at_the_start_and_may_be_quoted(family):
+    def tokens(size):
+        geometry = registry.family(family).geometry(tiny_checkpoint(family), {"size": size})
+        return geometry.image(Header(900, 800), Options(), Budget(2000, 0)).tokens
+
+    assert tokens({"longest_edge": "128"}) == tokens({"longest_edge": 128}) != tokens({})
+    for size in (384, {"longest_edge": "large"}, {"longest_edge": -1}):
+        with pytest.raises(UsageError, match=r"the preprocessor's config: .*\$\.size"):
+            tokens(size)
 
 
 def test_normalisation_is_read_from_a_saved_processor(tmp_path):

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from vlserve.checkpoint.resizing import read_resizing
 from vlserve.multimodal.attachment import Kind
 from vlserve.multimodal.jobs import BadMedia, Header, Recipe, Shape
 from vlserve.multimodal.layout import Budget, Layout
@@ -28,10 +29,10 @@ class Idefics3Geometry:
         self.tile = vision.tile_size
         side = self.tile // vision.patch_size // vision.merge_size
         self.grid = Grid(1, side, side)
-        self._edge: int = (config.get("size") or {}).get("longest_edge") or 4 * self.tile
-        self._splits: bool = config.get("do_image_splitting", True)
-        self._resizes: bool = config.get("do_resize", True)
-        self.resample: int = config.get("resample", _LANCZOS)
+        stated = read_resizing(config)
+        self._edge = stated.size.longest_edge or 4 * self.tile
+        self._splits, self._resizes = stated.do_image_splitting, stated.do_resize
+        self.resample = _LANCZOS if stated.resample is None else stated.resample
 
     def image(self, header: Header, options: Options, budget: Budget) -> Layout:
         tile = self.tile

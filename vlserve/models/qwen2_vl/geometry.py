@@ -6,6 +6,7 @@ Images follow transformers. A video's frames and their size follow qwen-vl-utils
 import math
 from typing import Any
 
+from vlserve.checkpoint.resizing import read_resizing
 from vlserve.multimodal import limits
 from vlserve.multimodal.attachment import Kind
 from vlserve.multimodal.jobs import BadMedia, Header, Recipe, Shape
@@ -36,11 +37,11 @@ class QwenGeometry:
         self.placeholders = {kind: self.start + x + self.end for kind, x in self.fillers.items()}
         self.unit = vision.patch_size * vision.merge_size  # a token's side, in pixels
         self.group = vision.temporal_patch_size  # frames that share their tokens
-        self._resample: int = config.get("resample", _BICUBIC)
-        size = config.get("size") or {}
-        least = config.get("min_pixels") or size.get("min_pixels") or size.get("shortest_edge")
-        most = config.get("max_pixels") or size.get("max_pixels") or size.get("longest_edge")
-        self._areas: tuple[int, int] = least or self.default_areas[0], most or self.default_areas[1]
+        stated = read_resizing(config)
+        self._resample = _BICUBIC if stated.resample is None else stated.resample
+        least = stated.min_pixels or stated.size.min_pixels or stated.size.shortest_edge
+        most = stated.max_pixels or stated.size.max_pixels or stated.size.longest_edge
+        self._areas = least or self.default_areas[0], most or self.default_areas[1]
 
     def image(self, header: Header, options: Options, budget: Budget) -> Layout:
         size, sharing = options.size or Size(), self.frames_in_size(1)

@@ -9,7 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from vlserve.checkpoint.files import Size, typed, video_processor
+from vlserve.checkpoint.files import Config, Size, typed, video_processor
+from vlserve.checkpoint.resizing import Bounds
 from vlserve.models.idefics3.geometry import WHOLE_IMAGE, Idefics3Geometry, scaled
 from vlserve.multimodal import limits
 from vlserve.multimodal.attachment import Kind
@@ -32,6 +33,16 @@ _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ni
 class _Sampling(Struct):
     fps: Rate = 1.0
     max_frames: Size = 64
+    video_size: Bounds = Bounds()
+
+
+class _Video(Struct):
+    """Published folders have `video_sampling`, and transformers saves the other fields."""
+
+    video_sampling: Config | None = None
+    fps: Any = None
+    num_frames: Any = None
+    size: Bounds = Bounds()
 
 
 class SmolVlmGeometry(Idefics3Geometry):
@@ -41,12 +52,12 @@ class SmolVlmGeometry(Idefics3Geometry):
 
     def __init__(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
         super().__init__(checkpoint, config)
-        stated = video_processor(Path(checkpoint.folder))
-        saved = {"fps": stated.get("fps"), "max_frames": stated.get("num_frames")}
-        sampling = stated.get("video_sampling") or saved
-        self._sampling = typed(sampling, _Sampling, "the video preprocessor's config")
-        size = stated.get("size") or sampling.get("video_size") or {}
-        self._frame_edge: int = size.get("longest_edge") or self.tile
+        where = "the video preprocessor's config"
+        stated = typed(video_processor(Path(checkpoint.folder)), _Video, where)
+        saved = {"fps": stated.fps, "max_frames": stated.num_frames}
+        self._sampling = typed(stated.video_sampling or saved, _Sampling, where)
+        edge = stated.size.longest_edge or self._sampling.video_size.longest_edge
+        self._frame_edge = edge or self.tile
 
     def video(self, header: Header, options: Options, budget: Budget) -> Layout:
         room = (budget.video - _INTRODUCTION_TOKENS) // (self.grid.tokens + _FRAME_TOKENS)
