@@ -10,7 +10,7 @@ import uvloop
 from vlserve.config import Settings
 from vlserve.http import connections, host
 from vlserve.http.access import Guard
-from vlserve.http.exchange import send_json
+from vlserve.http.asgi import send_json
 from vlserve.metrics import Metrics
 
 LIMIT = 16

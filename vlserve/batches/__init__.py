@@ -15,7 +15,7 @@ from vlserve.batches.routes import batch_routes, file_routes
 from vlserve.batches.store import Store
 from vlserve.batches.worker import Worker
 from vlserve.config import Settings
-from vlserve.errors import ApiError
+from vlserve.errors import unavailable
 from vlserve.served import Served
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class Batches:
     async def _open(self) -> tuple[Store, Worker]:
         async with self._opening:
             if (checkpoint := self._checkpoint) is None:
-                raise ApiError(503, "unavailable", "The server is starting or shutting down.")
+                raise unavailable("The server is starting or shutting down.")
             if self._parts and not await off_loop(self._parts[0].in_place):
                 log.error("%s: the batch store was removed.", self._settings.data_folder)
                 with suppress(*DISK_ERRORS):

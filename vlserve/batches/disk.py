@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self, TypeVar, TypeVarTuple
 
 from vlserve.batches.quota import QuotaExceeded
-from vlserve.errors import ApiError
+from vlserve.errors import ApiError, unavailable
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -54,7 +54,7 @@ def storage_error(error: BaseException) -> ApiError:
         message = f"The disk of the server's data folder is full ({reason})."
         return ApiError(507, "disk_full", f"{message} Delete files or free some space.")
     message = f"Files and batches cannot be kept in the server's data folder ({reason})."
-    return ApiError(503, "unavailable", f"{message} Check --data-dir.")
+    return unavailable(f"{message} Check --data-dir.")
 
 
 def sync_folder(path: Path) -> None:

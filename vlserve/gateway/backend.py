@@ -24,7 +24,7 @@ from vlserve.gateway.passage import Passage
 from vlserve.gateway.placeholders import find_placeholders, refuse_typed
 from vlserve.gateway.relay import Relay, for_one_token
 from vlserve.gateway.ticket import Ticket, Upstream
-from vlserve.http.exchange import Receive, Scope, Send, body_of, send_json
+from vlserve.http.asgi import Receive, Scope, Send, body_of, send_json
 from vlserve.journal import bodies
 from vlserve.journal.bundle import Failure, write_bundle
 from vlserve.journal.manifest import server_manifest

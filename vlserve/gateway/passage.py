@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from vlserve.gateway.engine import Engine
 from vlserve.gateway.ticket import Ticket, Upstream
 from vlserve.gateway.watchdog import MAX_PATIENCE, Flight
-from vlserve.http.exchange import Scope, Send
+from vlserve.http.asgi import Scope, Send
 
 # Headers that belong to one connection, to our own access rules, or to the body as it came.
 _NOT_PASSED = re.compile(

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from vlserve.config import Settings
 from vlserve.errors import ApiError
-from vlserve.http.exchange import App, Message, Receive, Scope, Send, send_json
+from vlserve.http.asgi import App, Message, Receive, Scope, Send, send_json
 from vlserve.http.rebinding import is_loopback, may_be_rebound
 from vlserve.metrics import Metrics
 from vlserve.protocols import error_body

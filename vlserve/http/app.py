@@ -16,7 +16,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from vlserve.errors import ApiError, invalid
 from vlserve.http import docs
 from vlserve.http.access import Guard
-from vlserve.http.exchange import App, Receive, Scope, Send, exchange
+from vlserve.http.asgi import App, Receive, Scope, Send
+from vlserve.http.exchange import exchange
 from vlserve.protocols import error_body
 from vlserve.protocols.anthropic.requests import COUNT_TOKENS, MESSAGES, MessagesRequest
 from vlserve.protocols.openai import schema

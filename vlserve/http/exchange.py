@@ -5,22 +5,15 @@ its first item, so the routes that reach the model hand over to this.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
 
 import msgspec
 
 from vlserve.errors import ApiError
-from vlserve.serving.body import too_large
+from vlserve.http.asgi import Receive, Scope, Send, body_of, send_json
 from vlserve.serving.request import Json
 from vlserve.serving.service import Service
 from vlserve.serving.translator import Translator
-
-Scope = MutableMapping[str, Any]
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 # Proxies drop a silent stream. The first comment comes late, since it settles the status.
 FIRST_COMMENT_SECONDS = 30.0
@@ -32,31 +25,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-
-async def send_json(send: Send, status: int, content: object, headers: Mapping[str, str]) -> None:
-    body = msgspec.json.encode(content)
-    every = {"content-type": "application/json", "content-length": str(len(body)), **headers}
-    pairs = [(name.encode(), value.encode()) for name, value in every.items()]
-    await send({"type": "http.response.start", "status": status, "headers": pairs})
-    await send({"type": "http.response.body", "body": body})
-
-
-async def body_of(scope: Scope, receive: Receive, limit: int) -> AsyncIterator[bytes]:
-    """A client that leaves before its body is whole cancels the reader."""
-    headers = dict(scope["headers"])
-    declared = headers.get(b"content-length", b"")
-    if declared.isdigit() and float(declared) > limit:
-        raise too_large(limit)
-    if headers.get(b"content-encoding", b"identity").lower() != b"identity":
-        raise ApiError(415, "unsupported_encoding", "Send the body without compression.")
-    more = True
-    while more:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise asyncio.CancelledError
-        more = message.get("more_body", False)
-        yield message.get("body", b"")
 
 
 async def exchange(

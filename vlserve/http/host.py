@@ -14,8 +14,8 @@ import uvicorn
 
 from vlserve.config import Settings
 from vlserve.errors import UsageError
+from vlserve.http.asgi import App
 from vlserve.http.connections import STALL_SECONDS, Connections, connection_limit
-from vlserve.http.exchange import App
 from vlserve.http.protocol import Http
 from vlserve.http.rebinding import is_loopback
 from vlserve.resources import raise_file_limit

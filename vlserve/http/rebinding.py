@@ -9,7 +9,7 @@ import ipaddress
 import re
 import socket
 
-from vlserve.http.exchange import Scope
+from vlserve.http.asgi import Scope
 
 # No one can register a name under these, and containers call their host by some of them.
 _PRIVATE_NAME = re.compile(r"[^.]*|.*\.(localhost|local|internal|localdomain|home\.arpa|svc)")

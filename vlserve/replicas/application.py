@@ -10,7 +10,7 @@ from ray.serve.handle import DeploymentHandle
 
 from vlserve.config import Settings
 from vlserve.errors import UsageError
-from vlserve.http.exchange import App
+from vlserve.http.asgi import App
 from vlserve.logs import setup_logging
 from vlserve.replicas.pool import ReplicaPool
 from vlserve.replicas.replica import Replica

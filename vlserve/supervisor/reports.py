@@ -16,7 +16,7 @@ PHASES = {"intake": "while taking in a request", "step": "in a step", "between":
 
 
 class Reports:
-    def __init__(self, metrics: Metrics, recorder: Recorder | None) -> None:
+    def __init__(self, metrics: Metrics, recorder: Recorder) -> None:
         self._metrics = metrics
         self._recorder = recorder
         self._bundles: WeakKeyDictionary[Generation, Path | None] = WeakKeyDictionary()
@@ -27,7 +27,7 @@ class Reports:
         self._metrics.faults.labels(fault.kind).inc()
         if known is None and verdict.repeat and suspects:
             known = self._bundles.get(suspects[0])
-        bundle = await self._recorder.write_bundle(fault, known) if self._recorder else None
+        bundle = await self._recorder.write_bundle(fault, known)
         self._bundles.update(dict.fromkeys(suspects, bundle))
         _log(fault, suspects, bundle)
         return bundle

@@ -4,12 +4,11 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, Literal
 
 from vlserve.config import Settings
-from vlserve.errors import ApiError, UsageError, invalid
+from vlserve.errors import ApiError, UsageError, invalid, unavailable
 from vlserve.messages import Capacity, Fault, Load, Sample, Step, Stepped, Submit
 from vlserve.metrics import Metrics
 from vlserve.spec import Checkpoint
@@ -26,6 +25,7 @@ from vlserve.supervisor.outages import Outage, Outages
 from vlserve.supervisor.quarantine import Quarantine
 from vlserve.supervisor.recorder import Recorder
 from vlserve.supervisor.reports import Reports, naming
+from vlserve.tasks import TaskSet
 from vlserve.types import Prompt, SamplingParams
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Supervisor:
         metrics: Metrics,
         admission: Admission,
         launcher: Launcher,
-        recorder: Recorder | None = None,
+        recorder: Recorder,
     ) -> None:
         self.given_up = asyncio.Event()
         self.restarts = 0
@@ -76,7 +76,7 @@ class Supervisor:
         self._reports = Reports(metrics, recorder)
         self._seqs = itertools.count(1)
         self._link: EngineLink | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
         metrics.since_progress.set_function(lambda: self._dispatcher.watchdog.since_progress)
 
     def health(self) -> dict[str, Any]:
@@ -97,12 +97,10 @@ class Supervisor:
                 log.error("The engine failed while starting.", extra={"stack": failure.fault.stack})
             raise UsageError(failure.explain_start())
         self._resume()
-        self._spawn(self._supervise())
+        self._tasks.spawn(self._supervise())
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
         self._fail_all("The server is shutting down.")
         await self._kill()
         self.status = "failed" if self.status == "failed" else "draining"
@@ -111,7 +109,7 @@ class Supervisor:
         self, origin: Origin, prompt: Prompt, params: SamplingParams, *, background: bool = False
     ) -> Generation:
         if self.status not in ("ok", "recovering"):
-            raise _unavailable(f"The server is not taking requests: its status is {self.status}.")
+            raise unavailable(f"The server is not taking requests: its status is {self.status}.")
         generation = self._generation(origin, prompt, params, background)
         if refusal := self._refusal(generation):
             raise refusal
@@ -123,35 +121,29 @@ class Supervisor:
     # What the dispatcher and the link report.
 
     def submitted(self, submit: Submit, generation: Generation) -> None:
-        if self._recorder:
-            self._recorder.submitted(submit, generation.origin)
+        self._recorder.submitted(submit, generation.origin)
 
     def released(self, generation: Generation) -> None:
-        if self._recorder:
-            self._recorder.released(generation.seq, generation.outcome)
+        self._recorder.released(generation.seq, generation.outcome)
         if not _is_canary(generation):
             self._admission.release(generation.prompt, generation.background)
 
     def taking(self, seq: int) -> None:
-        if self._recorder:
-            self._recorder.taking(seq)
+        self._recorder.taking(seq)
         self._dispatcher.taking(seq)
 
     def aborted(self, seq: int) -> None:
-        if self._recorder:
-            self._recorder.aborted(seq)
+        self._recorder.aborted(seq)
         self._dispatcher.aborted(seq)
 
     def planned(self, step: Step) -> None:
-        if self._recorder:
-            self._recorder.planned(step)
+        self._recorder.planned(step)
         if self.status == "ok":
             self._metrics.step_tokens.observe(sum(chunk.count for chunk in step.chunks))
         self._dispatcher.planned(step, time.monotonic())
 
     def stepped(self, result: Stepped) -> None:
-        if self._recorder:
-            self._recorder.stepped(result)
+        self._recorder.stepped(result)
         if result.out_of_memory:
             self._metrics.out_of_memory.inc()
             log.warning("A step ran out of memory; its work is retried in smaller steps.")
@@ -245,8 +237,7 @@ class Supervisor:
         if isinstance(ready, Failure):
             return ready
         self.capacity, self.load = ready, Load()
-        if self._recorder:
-            self._recorder.started(ready)
+        self._recorder.started(ready)
         await asyncio.sleep(settle)
         return await self._try(Features())
 
@@ -334,7 +325,7 @@ class Supervisor:
             others = [g for g in self._dispatcher.open.values() if id(g.origin) in origins]
             for generation in others:
                 self._dispatcher.withdraw(generation)
-            self._spawn(self._fail_non_finite(spoilt, others, step))
+            self._tasks.spawn(self._fail_non_finite(spoilt, others, step))
 
     async def _fail_non_finite(
         self, spoilt: list[Generation], others: list[Generation], step: int
@@ -376,21 +367,12 @@ class Supervisor:
 
     def _fail_all(self, message: str) -> None:
         for generation in list(self._dispatcher.open.values()):
-            self._dispatcher.end(generation, _unavailable(message))
+            self._dispatcher.end(generation, unavailable(message))
 
     async def _kill(self) -> None:
         if self._link is not None:
             link, self._link = self._link, None
             await link.kill()
-
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-
-def _unavailable(message: str) -> ApiError:
-    return ApiError(503, "unavailable", message)
 
 
 def _is_canary(generation: Generation) -> bool:
