@@ -30,13 +30,13 @@ MULTIPLY(avx512_bfloat16, BFLOAT16_512)
 MULTIPLY(avx512_int16, INT16_512)
 MULTIPLY(avx512_int8, INT8_512)
 
-extern "C" void read_memory(int threads, const __m256i* data, int64_t bytes) {
+extern "C" void read_memory(int threads, const __m256i* data, int64_t bytes, int prefetch) {
 #pragma omp parallel num_threads(threads)
     {
         __m256i sum = {};
 #pragma omp for schedule(static)
         for (int64_t i = 0; i < bytes / 32; i += 2) {
-            __builtin_prefetch(data + i + 128);
+            if (prefetch) __builtin_prefetch(data + i + 128);
             sum ^= data[i] ^ data[i + 1];
         }
         asm volatile("" ::"x"(sum));

@@ -250,6 +250,10 @@ class Kernels:
             out[tokens] += F.linear(inner, downs[expert]) * weights[tokens, picks, None]
         return out.to(x.dtype)
 
+    def row_sums(self, x: Tensor) -> Tensor:
+        """In float32. A sum that is finite shows that its whole row is."""
+        return x.sum(1, dtype=torch.float32)
+
     def penalize(
         self,
         logits: Tensor,

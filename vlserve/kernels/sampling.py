@@ -20,14 +20,6 @@ IN_PROMPT, PER_USE = 1, 2
 ID_BITS = 22
 ID_MASK = (1 << ID_BITS) - 1
 RUN = 256  # the run of this many ids is found first, then the id within it
-MINUS_INFINITY_BITS = np.float32(-np.inf).view(np.uint32)
-
-
-def row_sums(logits: Tensor) -> Tensor:
-    if not logits.is_cpu:
-        return logits.sum(1)
-    with np.errstate(all="ignore"):  # torch would wake its threads, which takes longer than a row
-        return torch.from_numpy(logits.numpy().sum(1))
 
 
 def penalize(
@@ -60,11 +52,7 @@ def penalize(
 def mask(logits: Tensor, rows: NDArray[np.int32], masks: NDArray[np.uint8], upload: Upload) -> None:
     for row, bits in zip(rows.tolist(), masks, strict=True):
         banned = np.unpackbits(~bits, count=logits.shape[1], bitorder="little").view(np.bool_)
-        if logits.is_cpu:  # masked_fill_ goes an entry at a time there, and wakes threads
-            with np.errstate(invalid="ignore"):  # a row that is not finite fails anyway
-                logits.numpy()[row] += (banned * MINUS_INFINITY_BITS).view(np.float32)
-        else:
-            logits[row].masked_fill_(upload(banned), -torch.inf)
+        logits[row].masked_fill_(upload(banned), -torch.inf)
 
 
 def draw(logits: Tensor, knobs: NDArray[np.float64], upload: Upload) -> Tensor:

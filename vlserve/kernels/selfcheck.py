@@ -125,10 +125,9 @@ def checks(kernels: Kernels, shapes: Shapes, deterministic: bool = False) -> lis
     if kernels.keeps_codes and shapes.schemes:
         for scheme in dict.fromkeys((*shapes.schemes, BYTES)):
             found += _quantized_checks(shapes, scheme, deterministic)
-    if overrides(kernels, "draw"):
-        found.append(Check("penalize", ("penalize",), _penalize))
-        found.append(Check("mask", ("mask",), _mask))
-        found.append(Check("draw", ("draw",), _draw))
+    for name, sample in {"penalize": _penalize, "mask": _mask, "draw": _draw}.items():
+        if overrides(kernels, name):
+            found.append(Check(name, (name,), sample))
     if deterministic:
         found.append(Invariance("linear_invariance", (), _linear_twice))
         found.append(Invariance("attention_invariance", (), _attend_twice))

@@ -145,7 +145,7 @@ class Transformer:
                 hidden[rows] += features[layer + 1]
         if self._levels < len(self.layers):
             hidden = self._run(hidden, batch, self._levels, len(self.layers))
-        sums = hidden.sum(1, dtype=torch.float32)
+        sums = kernels.row_sums(hidden)
         wanted = hidden if sampled is None else hidden.index_select(0, sampled)
         return Output(self.logits(wanted), sums, hidden)
 

@@ -15,7 +15,6 @@ from vlserve.engine.sampling.penalties import Penalties
 from vlserve.engine.sampling.turn import Turn
 from vlserve.engine.sequence import SequenceState
 from vlserve.kernels.reference import Kernels
-from vlserve.kernels.sampling import row_sums
 from vlserve.messages import Sample
 
 # Always this many: which of two equal alternatives is listed must not depend on other rows.
@@ -52,7 +51,7 @@ class Sampler:
 
     def draw(self, logits: Tensor, turns: Sequence[Turn], token_ids: Tensor) -> Drawn:
         """Never waits for the device. Overwrites `logits`. `token_ids` are the step's inputs."""
-        sums = row_sums(logits)
+        sums = self._kernels.row_sums(logits)
         restricted = [turn for turn in turns if turn.state.restricted]
         masks = self._masks(restricted) if restricted else {}
         asked = [row for t in turns if t.state.params.logprobs is not None for row in _rows(t)]

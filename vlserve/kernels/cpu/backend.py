@@ -7,7 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from vlserve.kernels.cpu import arguments, memory
@@ -153,6 +155,24 @@ class CpuKernels(Kernels):
         rows, native = x.numel() // width, arguments.norm(norm, width)
         self._call("vl_norm", x.numel(), x.data_ptr(), rows, width, native, out.data_ptr())
         return out
+
+    def row_sums(self, x: Tensor) -> Tensor:
+        with np.errstate(all="ignore"):  # torch would wake its threads, which takes longer
+            return torch.from_numpy(x.numpy().sum(1))
+
+    def mask(self, logits: Tensor, rows: NDArray[np.int32], masks: NDArray[np.uint8]) -> None:
+        height, width = logits.shape
+        require(all(0 <= row < height for row in rows.tolist()), "a mask has no row of logits")
+        places, bits = self.upload(rows), self.upload(masks)
+        self._call(
+            "vl_mask",
+            0,
+            address(logits, height, width),
+            width,
+            address(places, len(rows), dtype=torch.int32),
+            len(rows),
+            address(bits, len(rows), -(-width // 8), dtype=torch.uint8),
+        )
 
     def cache_bytes(self, kv_heads: int, head_dim: int) -> int:
         return 2 * kv_heads * 4 * head_words(head_dim, self._narrow)

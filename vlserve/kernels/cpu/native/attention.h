@@ -36,7 +36,8 @@ public:
                      [&](int i) { std::fill_n(out + (used + i) * width, width, 0.f); });
         worker.phase(tasks.size(), [&](int i) {
             with_cache(cache, [&](auto math) {
-                attend(tasks[i], queries, heads, Pages<decltype(math)>(cache, heads), scratch, out);
+                attend(tasks[i], tasks[(i + 1) % tasks.size()], queries, heads,
+                       Pages<decltype(math)>(cache, heads), scratch, out);
             });
         });
         worker.phase(merges.size(), [&](int i) { merge(merges[i], heads, scratch, out); });
@@ -79,8 +80,15 @@ private:
         return (token * heads.queries + task.head * group + row % group) * heads.dim;
     }
 
+    KeyRange key_range(const Task& task) const {
+        int start = std::max(task.span, 0) * SPAN, stop = visible(task, task.rows - 1);
+        return {batch.tables + int64_t(task.seq) * batch.table_width, task.head, start,
+                task.span < 0 ? stop : std::min(stop, start + SPAN)};
+    }
+
+    // `next` is the task that this thread will most likely take after this one.
     template <class Math>
-    void attend(const Task& task, const float* queries, const Heads& heads,
+    void attend(const Task& task, const Task& next, const float* queries, const Heads& heads,
                 const Pages<Math>& pages, float* scratch, float* out) const {
         constexpr int LARGEST = LARGEST_HEAD + 2 * LANES;
         alignas(64) int32_t encoded[TASK_ROWS * STRIDE];
@@ -94,11 +102,12 @@ private:
             scales[r] = encode_head<Math>(totals + r * LARGEST, heads.dim, encoded + r * STRIDE);
             sees[r] = visible(task, r);
         }
-        const int32_t* table = batch.tables + int64_t(task.seq) * batch.table_width;
         bool split = task.span >= 0;
-        int length = sees[task.rows - 1], stop = split ? task.span * SPAN + 1 : length;
-        for (int start = split ? task.span * SPAN : 0; start < stop; start += SPAN) {
-            Span<Math> span(pages, table, task.head, heads.dim, start, length);
+        for (KeyRange own = key_range(task); own.start < own.stop; own.start += SPAN) {
+            const int start = own.start;
+            KeyRange later{own.table, own.head, start + SPAN, own.stop};
+            if (later.start >= later.stop) later = key_range(next);
+            Span<Math> span(pages, heads.dim, own, later.start < later.stop ? later : own);
             for (int row = 0; row < task.rows; row += TILE_ROWS) {
                 int rows = std::min(TILE_ROWS, task.rows - row), in_span[TILE_ROWS];
                 for (int r = 0; r < rows; r++) in_span[r] = std::min(SPAN, sees[row + r] - start);

@@ -9,6 +9,7 @@
 constexpr int LANES = 8;
 constexpr int TILE_ROWS = 6;  // times two vectors of sums: 12 of the 16 registers
 constexpr bool CAN_CROSS = false;  // crossing.h needs eight more
+constexpr int MOST_LEADING_ROWS = 0;  // see avx512.cpp
 
 #include "vectors.h"
 

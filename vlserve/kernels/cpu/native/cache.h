@@ -52,10 +52,20 @@ struct Pages {
         return (place * per_block + page) * size();
     }
 
+    int64_t page_of(int slot, int head) const {
+        return offset(slot / PAGE / per_block, head, slot / PAGE % per_block);
+    }
+
+    // One key touches every line of its page.
+    void claim(int slot, int head) const {
+        int64_t at = page_of(slot, head);
+        claim_lines(keys + at, size()), claim_lines(values + at, size());
+    }
+
     // `key` and `value` have `n` numbers, and room to be padded.
     void write(int slot, int head, float* key, float* value, int n) const {
-        int page = slot / PAGE, token = slot % PAGE;
-        int64_t at = offset(page / per_block, head, page % per_block);
+        int token = slot % PAGE;
+        int64_t at = page_of(slot, head);
         alignas(64) int32_t words[LARGEST_HEAD];
         float step = encode_head<Math>(key, n, words).scale;
         for (int i = 0; i < dim / G; i += 8) {
@@ -92,30 +102,44 @@ inline void normalize_and_rotate(const float* x, int dim, const Norm& norm, cons
 }
 
 // Tokens [first, first + count), whose projections start at `qkv`. `queries` is for all tokens.
+template <class Math>
+void rotate_and_cache_head(const float* qkv, int64_t first, int count, int head, const Heads& heads,
+                           const Pages<Math>& pages, const Batch& batch, float* queries) {
+    const int dim = heads.dim, group = heads.queries / heads.kv;
+    const int32_t* slots = batch.slots + first;
+    for (int row = 0; row < count; row++) {
+        bool new_page = row == 0 || slots[row] / PAGE != slots[row - 1] / PAGE;
+        if (new_page && slots[row] >= 0) pages.claim(slots[row], head);
+    }
+    alignas(64) float key[LARGEST_HEAD], value[LARGEST_HEAD];
+    for (int row = 0; row < count; row++, qkv += (heads.queries + 2 * heads.kv) * dim) {
+        const int64_t token = first + row;
+        const float *q = qkv + head * group * dim, *k = qkv + (heads.queries + head) * dim;
+        const float* v = k + heads.kv * dim;
+        float* rotated = queries + (token * heads.queries + head * group) * dim;
+        // For the next head, which is the next task.
+        fetch_lines(q + group * dim, dim), fetch_lines(k + dim, dim), fetch_lines(v + dim, dim);
+        if (head + 1 < heads.kv) claim_lines(rotated + group * dim, dim);
+        for (int at = 0; at < group * dim; at += dim)
+            normalize_and_rotate(q + at, dim, heads.q_norm, batch, token, rotated + at);
+        if (slots[row] < 0) continue;
+        normalize_and_rotate(k, dim, heads.k_norm, batch, token, key);
+        copy_row(v, dim, value);
+        pages.write(slots[row], head, key, value, dim);
+    }
+}
+
+// The same for all heads. A task takes a page's worth of tokens, so threads seldom share a line.
 inline void rotate_and_cache(Worker& worker, const float* qkv, int first, int count,
                              const Heads& heads, const Cache& cache, const Batch& batch,
                              float* queries) {
-    // A task takes one head for a page's worth of tokens, so that threads seldom share a line.
-    int dim = heads.dim, group = heads.queries / heads.kv;
+    int64_t width = (heads.queries + 2 * heads.kv) * heads.dim;
     worker.phase(pieces(count, PAGE) * heads.kv, [&](int task) {
         int head = task % heads.kv, start = task / heads.kv * PAGE;
-        alignas(64) float key[LARGEST_HEAD], value[LARGEST_HEAD];
-        for (int64_t row = start; row < std::min(start + PAGE, count); row++) {
-            int64_t token = first + row;
-            const float* q = qkv + row * (heads.queries + 2 * heads.kv) * dim;
-            for (int h = head * group; h < (head + 1) * group; h++) {
-                normalize_and_rotate(q + h * dim, dim, heads.q_norm, batch, token,
-                                     queries + (token * heads.queries + h) * dim);
-            }
-            if (batch.slots[token] < 0) continue;
-            const float* k = q + (heads.queries + head) * dim;
-            normalize_and_rotate(k, dim, heads.k_norm, batch, token, key);
-            copy_row(k + heads.kv * dim, dim, value);
-            with_cache(cache, [&](auto math) {
-                Pages<decltype(math)>(cache, heads)
-                    .write(batch.slots[token], head, key, value, dim);
-            });
-        }
+        with_cache(cache, [&](auto math) {
+            rotate_and_cache_head(qkv + start * width, first + start, std::min(PAGE, count - start),
+                                  head, heads, Pages<decltype(math)>(cache, heads), batch, queries);
+        });
     });
 }
 

@@ -54,6 +54,13 @@ EXPORT int vl_norm(const Context& context, const float* x, int rows, int width, 
     });
 }
 
+EXPORT int vl_mask(const Context&, float* logits, int width, const int32_t* rows, int count,
+                   const uint8_t* masks) {
+    for (int64_t i = 0; i < count; i++)
+        mask_row(logits + int64_t(rows[i]) * width, width, masks + i * pieces(width, 8));
+    return OK;
+}
+
 EXPORT int vl_rotate_and_cache(const Context& context, const float* qkv, const Heads& heads,
                                const Cache& cache, const Batch& batch, float* queries) {
     if (!is_valid(batch, cache)) return BAD_BATCH;

@@ -47,6 +47,8 @@ __attribute__((noinline)) void multiply_tile(const Piece& piece, const int32_t* 
             ROLLED for (int pair = 0; pair < RUN / 2; pair++, w.advance(), x += 2) {
                 if constexpr (TURN == LATER_TILE) {
                     fetch<1, 2>(ahead += pace), fetch<1, 2>(ahead += pace);
+                } else if constexpr (ROWS <= MOST_LEADING_ROWS && !CODE_BITS<Storage>) {
+                    fetch<1, 2>(w.at + FAR_AHEAD / 2);  // for the TLB
                 } else {
                     constexpr int BYTES = Storage::VECTORS * sizeof(Words);
                     fetch<BYTES, 2>(w.at + FAR_AHEAD), fetch<BYTES>(w.at + NEAR_AHEAD);
@@ -98,14 +100,12 @@ struct Output {
     Combine combine = REPLACE;
 };
 
-// Another core may hold the lines that a tile will write. They arrive while it multiplies.
-inline void claim_lines(const Linear& linear, const Output& output, int64_t first_row, int rows,
-                        int panel) {
+// The lines that a tile will write arrive while it multiplies.
+inline void claim_output(const Linear& linear, const Output& output, int64_t first_row, int rows,
+                         int panel) {
     int width = linear.gated ? LANES : PANEL;
     const float* out = output.rows + first_row * linear.outputs + panel * width;
-    for (int r = 0; r < rows; r++, out += linear.outputs) {
-        for (int at = 0; at < width; at += LINE) asm volatile("prefetchw (%0)" ::"r"(out + at));
-    }
+    for (int r = 0; r < rows; r++, out += linear.outputs) claim_lines(out, width);
 }
 
 // Scales a tile's sums, and applies the bias, activation, gate and residual. Each is a short loop
@@ -173,6 +173,7 @@ public:
                 const Linear& linear) const {
         float* row = row_copies + worker.id * most_inputs;
         normalize(x, linear.inputs, norm, row);
+        fetch_lines(x + linear.inputs, linear.inputs);  // the next row
         int64_t at = (r - r % TILE_ROWS) * Packed(linear).words + r % TILE_ROWS * LINE;
         with_weights(linear.format, [&](auto w) {
             using Math = typename decltype(w)::Math;
@@ -217,7 +218,7 @@ private:
                 int count = std::min(TILE_ROWS, first + rows - row);
                 int64_t at = int64_t(row) * packed.words + done * TILE_ROWS;
                 Words* sums = totals + 2 * (row - first);
-                if (last) claim_lines(linear, output, row, count, panel);
+                if (last) claim_output(linear, output, row, count, panel);
                 Turn turn = row > first ? LATER_TILE : later_tiles ? FIRST_TILE : ONLY_TILE;
                 bool crossed = Math::CROSSES && should_cross(count);
                 choose_tile<Math, Storage>(count, turn, crossed, whole)(

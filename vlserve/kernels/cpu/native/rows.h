@@ -122,6 +122,16 @@ inline void normalize(const float* x, int n, const Norm& norm, float* out) {
     });
 }
 
+// Minus infinity wherever a bit is clear. The lowest bit comes first.
+inline void mask_row(float* row, int n, const uint8_t* bits) {
+    each_vector(n, [&](int64_t i, int left) {
+        int32_t allowed = bits[i / 8] | (left > 8 ? bits[i / 8 + 1] << 8 : 0);
+        if (allowed == (1 << LANES) - 1) return;
+        auto is_allowed = (splat_word(allowed) >> lane_numbers() & 1) != 0;
+        store_first(row + i, is_allowed ? load_first(row + i, left) : splat(-INFINITY), left);
+    });
+}
+
 constexpr int LONGEST_MIX = 256;
 alignas(64) constexpr auto MIX_SIGNS = [] {
     std::array<float, LONGEST_MIX> signs{};

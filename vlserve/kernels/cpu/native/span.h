@@ -44,21 +44,23 @@ struct Queries {
     int rows;
 };
 
+// One head's keys [start, stop) in the sequence that has this block table. It is never empty.
+struct KeyRange {
+    const int32_t* table;
+    int head, start, stop;
+};
+
 template <class Math>
 class Span {
 public:
-    Span(const Pages<Math>& pages, const int32_t* table, int head, int dim, int start, int length)
+    // The first span of `own`. The first of `next` is fetched meanwhile.
+    Span(const Pages<Math>& pages, int dim, const KeyRange& own, const KeyRange& next)
         : dim(dim),
           padded_dim(pages.dim),
           scales_at(pages.scales_at()),
-          length(std::min(SPAN, length - start)) {
-        int block = start / PAGE / pages.per_block, page = start / PAGE % pages.per_block;
-        for (int i = 0; i < 2 * SPAN_PAGES; i++) {
-            int64_t at = pages.offset(table[block], head, page);
-            keys[i] = pages.keys + at, values[i] = pages.values + at;
-            if (start + (i + 1) * PAGE < length && ++page == pages.per_block) block++, page = 0;
-        }
-        for (int i = 0; INTEGER && i * PAGE < this->length; i++) fetch_scales(i);
+          length(std::min(SPAN, own.stop - own.start)) {
+        find_pages(pages, own, 0), find_pages(pages, next, SPAN_PAGES);
+        for (int i = 0; INTEGER && i * PAGE < length; i++) fetch_scales(i);
     }
 
     // Writes a Partial for each row, which means nothing if the row sees no key.
@@ -94,6 +96,15 @@ public:
 private:
     static constexpr int G = Math::PER_WORD;
     static constexpr bool INTEGER = Pages<Math>::INTEGER;
+
+    void find_pages(const Pages<Math>& pages, const KeyRange& range, int first) {
+        auto [block, page] = std::div(range.start / PAGE, pages.per_block);
+        for (int i = first, left = range.stop - range.start; i < first + SPAN_PAGES; i++) {
+            int64_t at = pages.offset(range.table[block], range.head, page);
+            keys[i] = pages.keys + at, values[i] = pages.values + at;
+            if ((left -= PAGE) > 0 && ++page == pages.per_block) block++, page = 0;
+        }
+    }
 
     __attribute__((always_inline)) void fetch_scales(int page) const {
         __builtin_prefetch(keys[page] + scales_at), __builtin_prefetch(values[page] + scales_at);
@@ -259,7 +270,7 @@ private:
     bool has_key_terms = false;
     int values_in_terms = 0;
 
-    // This span's pages and, to fetch ahead, the next one's. Entries past the last page repeat it.
+    // This span's pages and, to fetch ahead, the next one's. Entries past a last page repeat it.
     const int32_t *keys[2 * SPAN_PAGES], *values[2 * SPAN_PAGES];
     int dim, padded_dim, scales_at, length;
     float score_scale = LOG2_E / std::sqrt(float(dim));

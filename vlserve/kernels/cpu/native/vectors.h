@@ -33,6 +33,17 @@ __attribute__((always_inline)) inline void fetch(const void* p) {
         __builtin_prefetch(static_cast<const char*>(p) + at, 0, LOCALITY);
 }
 
+// The lines of `count` words, into the second cache.
+__attribute__((always_inline)) inline void fetch_lines(const void* p, int count) {
+    for (int at = 0; at < 4 * count; at += 64) fetch<1, 2>(static_cast<const char*>(p) + at);
+}
+
+// The same for words that are about to be written, which another core may hold.
+inline void claim_lines(const void* p, int count) {
+    for (int at = 0; at < 4 * count; at += 64)
+        asm volatile("prefetchw (%0)" ::"r"(static_cast<const char*>(p) + at));
+}
+
 inline Floats to_floats(Words x) { return __builtin_convertvector(x, Floats); }
 
 inline Words lane_numbers() {
