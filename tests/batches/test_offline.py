@@ -104,6 +104,20 @@ def test_an_output_that_was_cut_mid_line_is_mended(run, tmp_path, length, asked)
     assert run([line("a"), line("b"), line("c")]) == [*asked, "c"]
 
 
+def test_an_output_that_went_through_an_editor_loses_no_answer(run, tmp_path):
+    """The way to try a line again is to delete it from the output."""
+    lines, out = [line(name) for name in "abc"], tmp_path / "out"
+    run(lines)
+    a, _, c = out.read_text().splitlines()
+    for unreadable in (f"{a}\r{c}\r".encode(), f"{a}{c}".encode(), f"{a}\n{c}".encode("utf-16")):
+        out.write_bytes(unreadable)
+        with pytest.raises(UsageError, match=r"Line 1 .* UTF-8 with one result a line"):
+            run(lines)
+        assert out.read_bytes() == unreadable
+    out.write_bytes(f"{a}\r\n{c}".encode("utf-8-sig"))
+    assert run(lines) == ["b"]
+
+
 def test_an_output_that_the_first_release_left_half_done_is_taken_up(tmp_path):
     shutil.copytree(ROOT / "tests/samples/run-batch-0.1.0", tmp_path, dirs_exist_ok=True)
     scope = identify(Settings(), stand_in_checkpoint(tmp_path)).fingerprint
@@ -120,7 +134,7 @@ def test_an_output_with_anything_else_in_it_is_left_alone(run, tmp_path):
         run([line("a")], scope="model-b")
     with pytest.raises(UsageError, match="not in"):
         run([line("a", "another question")])
-    for name, cause in (("notes", "something other"), ("in", "is the input")):
+    for name, cause in (("notes", "Line 1 .* not a result"), ("in", "is the input")):
         with pytest.raises(UsageError, match=cause):
             run([line("a")], target=name)
     with (

@@ -83,13 +83,16 @@ class Output:
         path = self._file.path
         wanted = set(self._ids)
         kept: dict[str, Entry] = {}
-        for entry in results.scan(path):
+        for number, entry in enumerate(results.scan(path), 1):
             if entry.id in wanted:
                 kept[entry.id] = entry
             elif not entry.id and self._is_torn(entry):
                 self._file.cut(entry.offset)
             elif not entry.id.startswith("batch_req_"):
-                raise _in_the_way(path, "something other than this command's results")
+                raise UsageError(
+                    f"Line {number} of {path} is not a result of this command. If you edited the "
+                    "file, save it as UTF-8 with one result a line. If not, name another output."
+                )
             elif not entry.id.startswith(results.id_prefix(self.scope)):
                 raise _in_the_way(path, "results of another model or server")
             elif not entry.failed:  # a failed line that has since been mended is run again
@@ -103,7 +106,8 @@ class Output:
         """The start of a result, where the process died or the disk filled."""
         text = self._read(entry.offset, entry.length)
         start = text.rstrip(b"\0")[: len(results.START)]
-        return not text.endswith(b"\n") and results.START.startswith(start)
+        alone = results.START not in text[1:]  # whole results may have lost their line ends
+        return alone and not text.endswith(b"\n") and results.START.startswith(start)
 
     def _read(self, offset: int, length: int) -> bytes:
         with self._file.path.open("rb") as file:

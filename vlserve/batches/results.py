@@ -1,6 +1,7 @@
 """The lines of output and error files. They are also the record of what has been answered."""
 
 import hashlib
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -64,8 +65,8 @@ def expired(scope: str, line: Line) -> Result:
 
 
 def scan(path: Path) -> Iterator[Entry]:
-    offset = 0
     with path.open("rb") as file:
+        offset = file.seek(len(BOM_UTF8) if file.peek().startswith(BOM_UTF8) else 0)
         for text in file:
             try:
                 stored = _decode(text)
