@@ -19,10 +19,10 @@ def server():
 
 @pytest.fixture
 def chat(server, monkeypatch, capsys):
-    def run(*args, stdin="", terminal=False):
+    def run(*args, stdin="", terminal=False, encoding="utf-8"):
         argv = ["vlserve", "chat", "--url", server.url + "/v1/", "--api-key", "k", *args]
         monkeypatch.setattr(sys, "argv", argv)
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode(encoding))))
         monkeypatch.setattr(sys.stdin, "isatty", lambda: terminal)
         with pytest.raises(SystemExit) as exit_:
             main()
@@ -43,7 +43,10 @@ def test_the_url_may_be_the_routes_own(chat, server):
 
 
 def test_the_prompt_may_come_from_a_pipe(chat):
-    assert chat(stdin="[[say:Piped.]]\n")[:2] == (0, "Piped.\n")
+    for encoding in ("utf-8", "utf-16"):
+        assert chat(stdin="[[say:Café.]]\r\n", encoding=encoding)[:2] == (0, "Café.\n")
+    status, _, err = chat(stdin="Café?", encoding="cp1252")
+    assert status == 2 and "save the file as UTF-8" in err
 
 
 def test_at_a_terminal_each_turn_carries_the_earlier_ones(chat):

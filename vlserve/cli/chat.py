@@ -1,5 +1,6 @@
 """`vlserve chat`: ask a running server from the terminal."""
 
+import io
 import math
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from vlserve.errors import UsageError
 from vlserve.logs import printable
 from vlserve.multimodal.formats import data_url
 from vlserve.serving.request import Json
+from vlserve.text import as_text, damage
 
 if TYPE_CHECKING:
     import httpx
@@ -98,7 +100,10 @@ def _image_part(image: str, detail: str) -> Json:
 
 def _questions() -> Iterator[str]:
     if not sys.stdin.isatty():
-        if not (piped := sys.stdin.read().strip()):
+        piped = as_text(io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))).read().strip()
+        if cause := damage(piped):
+            raise UsageError(f"The prompt's {cause}.")
+        if not piped:
             raise UsageError("Give a prompt, as an argument or on standard input.")
         yield piped
         return
