@@ -15,6 +15,8 @@ from vlserve.multimodal import limits
 
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
 COUNT = click.IntRange(min=1)
+# Limits on requests that others write. The command writes its own, each with one page in it.
+REQUESTS_ONLY = ("allowed_media_domains", "allowed_local_media_path", "limit_mm_per_prompt")
 
 
 @click.command(cls=SettingsCommand)
@@ -44,7 +46,7 @@ COUNT = click.IntRange(min=1)
     help="The most pages to read at once. Default: enough to fill the engine, or 32 with --url.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@settings_options(skip=(*SERVER_ONLY, "model", "served_model_name"))
+@settings_options(skip=(*SERVER_ONLY, *REQUESTS_ONLY, "model", "served_model_name"))
 def convert(
     settings: Settings,
     inputs: tuple[Path, ...],
