@@ -12,6 +12,7 @@ from vlserve.journal.bundle import Bundle, Traffic
 REPORT = "report.md"
 BODIES = "bodies"
 # Of an engine's output. The bundle has more.
+CURL = "curl -H 'Content-Type: application/json' -d"  # Ubuntu 22.04's has no --json
 REPORTED_LINES = 200
 OUT_OF_TIME = "The time limit passed. Minimize the result again to go further."
 
@@ -74,7 +75,7 @@ def report_files(
             files[name] = json.dumps(body, indent=2, ensure_ascii=False).encode() + b"\n"
             lines += [*conditions(request.key, name), ""] if conditions else []
             background = " &" if several and together else ""
-            lines += [f"    curl --json @{name} {url}{request.endpoint}{background}", ""]
+            lines += [f"    {CURL} @{name} {url}{request.endpoint}{background}", ""]
     if stack := bundle.stack.splitlines():
         title = "Stack" if isinstance(bundle, Bundle) else "The engine's last output"
         stack = stack if isinstance(bundle, Bundle) else stack[-REPORTED_LINES:]

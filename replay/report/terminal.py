@@ -120,7 +120,8 @@ def print_source(source: Source) -> None:
     if models := dict.fromkeys(m.model for m in source.manifests if m.model):
         say(f"model: {', '.join(models)}")
     if fault := source.fault:
-        say(f"fault: {fault.kind} ({fault.detail}), with {len(source.steps)} steps on record")
+        steps = f", with {counted(len(source.steps), 'step')} on record" if source.steps else ""
+        say(f"fault: {fault.kind} ({fault.detail}){steps}")
     for incident in source.incidents:
         when = "" if incident.time is None else f" at {incident.time - start:.3f} s"
         bundle = f", in the bundle {incident.bundle}" if incident.bundle else ""
