@@ -128,7 +128,7 @@ class Harness:
                         task.add_done_callback(flying.discard)
         except* (UsageError, OSError) as errors:
             raise errors.exceptions[0] from None
-        await self.engine.vouch()
+        await self.engine.confirm_working()
         dropped = [o for o in trial.outcomes.values() if o.end == "hung" or o.code == "broken"]
         trial.suspects = [outcome.key for outcome in dropped]
         return Fault("stall", f"a request was dropped: {dropped[0].message}") if dropped else None
@@ -161,7 +161,7 @@ class Harness:
         if reply.ok:
             watchdog.progressed()
         elif reply.outcome != "left" and not 400 <= reply.status < 500:
-            await engine.vouch()
+            await engine.confirm_working()
         watchdog.forget(flight, abandoned=reply.outcome == "left")
         outcome = structs.replace(outcome_of(request.key, reply), choices=())
         broken = reply.outcome == "broken" and request.endpoint.endswith("/completions")

@@ -37,7 +37,7 @@ async def ask(engine, text, **fields):
     try:
         await engine.client.ask("/v1/chat/completions", body)
     except (ApiError, Broken):
-        await engine.vouch()
+        await engine.confirm_working()
 
 
 @pytest.mark.parametrize(

@@ -84,10 +84,12 @@ def gateway(
     upstreams = list(zip_longest(addresses, map(split_command, commands)))
 
     def build(settings: Settings) -> "Server":
-        from vlserve.gateway.backend import GatewayBackend, Options
+        from vlserve.gateway.backend import GatewayBackend, GatewayOptions
         from vlserve.server import Server
 
-        backend = GatewayBackend(settings, Options(upstreams, tokenizer, refuse_placeholders))
+        backend = GatewayBackend(
+            settings, GatewayOptions(upstreams, tokenizer, refuse_placeholders)
+        )
         return Server(backend, fallback=backend.pass_on)
 
     run_server(settings, log_level, "Launching" if commands else "Looking for the engine", build)

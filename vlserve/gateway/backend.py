@@ -1,4 +1,4 @@
-"""Other engines as the backend: what a request goes through before and after the fleet."""
+"""The gateway as a `Backend`: it checks a request, has it dispatched, and reports faults."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from vlserve.gateway.fleet import Fleet
 from vlserve.gateway.history import as_traffic
 from vlserve.gateway.media import MediaScreen
 from vlserve.gateway.outbox import Outbox
-from vlserve.gateway.passage import Passage
+from vlserve.gateway.passthrough import Passthrough
 from vlserve.gateway.placeholders import find_placeholders, refuse_typed
 from vlserve.gateway.relay import Relay, for_one_token
 from vlserve.gateway.ticket import Ticket, Upstream
@@ -50,7 +50,7 @@ _UNKNOWN_METRICS = re.compile(r"vllm:.*(cache|spec_decode|preemptions|iteration)
 
 
 @dataclass(frozen=True)
-class Options:
+class GatewayOptions:
     """The gateway's own flags. Unlike `Settings`, they are never written to a file."""
 
     upstreams: Sequence[tuple[Address, list[str] | None]]  # each with its command
@@ -59,12 +59,12 @@ class Options:
 
 
 class GatewayBackend(Backend):
-    def __init__(self, settings: Settings, options: Options) -> None:
+    def __init__(self, settings: Settings, options: GatewayOptions) -> None:
         seats = settings.max_num_seqs
         super().__init__(structs.replace(settings, max_num_seqs=seats * len(options.upstreams)))
         engines = [Engine(*upstream, settings.watchdog_timeout) for upstream in options.upstreams]
         self._fleet = Fleet(engines, seats, self)
-        self.given_up = self._fleet.given_up
+        self._dispatcher, self.given_up = self._fleet.dispatcher, self._fleet.given_up
         self._options = options
         self._media = MediaScreen(settings, lambda kind: self.metrics.faults.labels(kind).inc())
         self._bundles = BundleStore(settings)
@@ -73,7 +73,7 @@ class GatewayBackend(Backend):
         self._card: Json = {}
 
     async def find_model(self) -> RemoteModel:
-        """Only the engine knows it, so this is where the engines start."""
+        """Only an engine knows which model it serves, so the engines start here."""
         options = self._options
         if options.tokenizer and options.refuse_placeholders:
             found = await asyncio.to_thread(find_placeholders, options.tokenizer, True)
@@ -118,9 +118,9 @@ class GatewayBackend(Backend):
             if len(self._fleet.upstreams) > 1:
                 relay.conversation = conversation_key(request.body)
             await emit(Started(seed=None, choices=relay.choices))
-            task = self._fleet.submit(relay)
+            task = self._dispatcher.submit(relay)
             task.add_done_callback(lambda _: outbox.end())
-            outbox.on_abandon = lambda: self._fleet.withdraw(relay, task)
+            outbox.on_abandon = lambda: self._dispatcher.withdraw(relay, task)
             try:
                 async for event in outbox:
                     await emit(event)
@@ -141,28 +141,29 @@ class GatewayBackend(Backend):
 
     async def pass_on(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         """For the routes that we lack."""
-        passage = None
+        passthrough = None
 
         async def work(data: bytes) -> None:
-            nonlocal passage
+            nonlocal passthrough
             async with self._screened(data) as screened:
-                task = self._fleet.submit(passage := Passage(scope, screened, send))
+                task = self._dispatcher.submit(passthrough := Passthrough(scope, screened, send))
                 try:
-                    await first(asyncio.shield(task), receive())  # which now tells only of leaving
+                    # The body has been read, so `receive` returns only if the client leaves.
+                    await first(asyncio.shield(task), receive())
                 finally:
-                    self._fleet.withdraw(passage, task)
+                    self._dispatcher.withdraw(passthrough, task)
 
         body = body_of(scope, receive, self.settings.max_request_bytes)
         try:
             await service.pass_on(scope["path"], body, scope["state"]["request_id"], work)
         except ApiError as error:
-            if not (passage and passage.begun):  # else the reply stays unfinished, which shows
+            if not (passthrough and passthrough.begun):  # else the client sees it cut short
                 await send_json(send, error.status, error.body(), error.headers())
         except asyncio.CancelledError:  # the client left before its body was whole
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
         else:
-            if passage and passage.begun:
+            if passthrough and passthrough.begun:
                 await send({"type": "http.response.body"})
 
     async def health(self) -> Json:
@@ -187,7 +188,7 @@ class GatewayBackend(Backend):
     @property
     def load(self) -> Load:
         running = sum(len(upstream.seated) for upstream in self._fleet.upstreams)
-        waiting = sum(not ticket.background for ticket in self._fleet.router.waiting)
+        waiting = sum(not ticket.background for ticket in self._dispatcher.router.waiting)
         return Load(running=running, waiting=waiting)
 
     async def render_metrics(self) -> bytes:

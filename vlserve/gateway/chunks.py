@@ -11,7 +11,7 @@ _REPLY = frozenset({"id", "object", "created", "model", "choices", "usage"})
 _CHOICE = frozenset({"index", "delta", "message", "text", "finish_reason", "token_ids"})
 _MESSAGE = frozenset({"role", "content", "reasoning", "reasoning_content", "tool_calls"})
 _USAGE = frozenset({"prompt_tokens", "completion_tokens", "total_tokens"})
-_AMBIENT = {"system_fingerprint", "service_tier"}
+_IN_EVERY_CHUNK = {"system_fingerprint", "service_tier"}
 
 
 def read(reply: Json, asked: Json, continued: bool = False) -> tuple[list[Delta], Usage | None]:
@@ -32,7 +32,7 @@ def read(reply: Json, asked: Json, continued: bool = False) -> tuple[list[Delta]
 def adds(extra: Extra | None) -> bool:
     """Whether a chunk that says nothing else is worth passing on."""
     return extra is not None and bool(
-        extra.choice or extra.message or extra.reply.keys() - _AMBIENT
+        extra.choice or extra.message or extra.reply.keys() - _IN_EVERY_CHUNK
     )
 
 

@@ -1,4 +1,4 @@
-"""A stream that a fault has cut: whether it can go on, and the request that makes it."""
+"""Whether a stream that a fault has cut can be continued, and the request that continues it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -62,7 +62,7 @@ def obstacle(
 
 
 def continued(request: Request, body: Json, text: str, tokens: int) -> tuple[Json, str]:
-    """The body for the rest of the answer, and all of the message that it is given."""
+    """The body that asks for the rest, and the start of the answer that the body holds."""
     limits = {k: max(0, body[k] - tokens) for k in LIMITS if isinstance(body.get(k), int)}
     if not isinstance(request.input, Chat):
         return body | limits | {"prompt": f"{request.input.prompts[0]}{text}"}, ""

@@ -1,4 +1,4 @@
-"""Another maker's engine as we can know it: started or awaited, probed, and watched."""
+"""One upstream engine: its start, and the faults that can be seen in it from outside."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,8 @@ from typing import Literal
 from vlserve.errors import ApiError, UsageError, unavailable
 from vlserve.gateway.address import Address
 from vlserve.gateway.client import COUNTERS, Broken, Client, decode
-from vlserve.gateway.habits import HABITS, UNKNOWN
 from vlserve.gateway.process import ProcessTree
+from vlserve.gateway.quirks import QUIRKS, UNKNOWN
 from vlserve.gateway.watchdog import MAX_PATIENCE, Flight, Watchdog
 from vlserve.journal import bodies
 from vlserve.serving.request import Json
@@ -21,7 +21,7 @@ from vlserve.tasks import first
 
 POLL = 0.1
 LOGGED_LINES = 40
-KNOCK_SECONDS = 1.0
+RECONNECT_SECONDS = 1.0
 # For an engine whose core has died to exit, and for its last tokens to have been read.
 SETTLE_SECONDS = 1.0
 # A new engine gets this many times as long to start as the first took.
@@ -37,11 +37,11 @@ _ERROR = re.compile(r"\b(?!EngineDead)[A-Z]\w{0,60}(?:Error|Exception): .{0,60}"
 
 @dataclass(frozen=True)
 class Fault:
-    # `exception`: it answers everything with an error. `stall`: it failed one request only.
+    # `exception`: it answers everything with an error. `stall`: it failed only one request.
     kind: Literal["death", "exception", "hang", "stall"]
     detail: str
     output: str = ""
-    outside: bool = False  # an operator or the machine can bring it about as well
+    outside: bool = False  # something other than a request can cause it
 
     @property
     def errors(self) -> list[str]:
@@ -59,14 +59,14 @@ class Engine:
         self.watchdog = Watchdog(timeout)
         self.cards: list[Json] = []  # from /v1/models
         self.details: dict[str, str] = {}  # for a bug report
-        self.habits = UNKNOWN
+        self.quirks = UNKNOWN
         self.counters: str | None = None  # the route at which its work was seen to show
         self.problem = "it has not been asked yet"  # why it does not serve yet
         self._process: ProcessTree | None = None
         self._probe_path = next(iter(PROBES))
         self._first_start: float | None = None
         self._doubted = asyncio.Event()
-        self._vouched_at = 0.0  # when the latest probe to be answered was sent
+        self._probed_at = 0.0  # when the latest probe to be answered was sent
 
     @property
     def pid(self) -> int | None:
@@ -116,33 +116,38 @@ class Engine:
 
     async def fault(self, on_stall: Callable[[Flight], object]) -> Fault:
         """Watches until the engine as a whole has failed. It is left as it is, for `stop`."""
-        fault = await first(self._end(), self._hang(on_stall), self._probe(), self._count())
+        fault = await first(
+            self._watch_exit(),
+            self._watch_progress(on_stall),
+            self._watch_probes(),
+            self._watch_counters(),
+        )
         if self._process is not None and fault.kind != "hang":
             with contextlib.suppress(TimeoutError):
-                fault = await asyncio.wait_for(self._end(), SETTLE_SECONDS)
+                fault = await asyncio.wait_for(self._watch_exit(), SETTLE_SECONDS)
         return replace(fault, output=self.output)
 
-    async def vouch(self) -> None:
-        """After an error: returns once the engine is seen to work. Otherwise `fault` does."""
+    async def confirm_working(self) -> None:
+        """After an error: returns once the engine is seen to work, and never if it has failed."""
         watchdog, asked_at = self.watchdog, time.monotonic()
         settled = watchdog.now + SETTLE_SECONDS
         watchdog.doubts += 1
         try:
             # Behind a full queue, a probe would take longer than other requests' progress.
-            while self._vouched_at < asked_at and watchdog.progress_at < settled:
+            while self._probed_at < asked_at and watchdog.progress_at < settled:
                 self._doubted.set()
                 await asyncio.sleep(POLL / 10)
         finally:
             watchdog.doubts -= 1
 
     async def continues(self) -> bool:
-        """One that ignores `continue_final_message` would give a cut stream a second answer."""
-        if self.habits.continues is None:
-            plain, continued = [await self._go_on(flag) for flag in (False, True)]
-            self.habits = replace(self.habits, continues=continued not in (None, plain))
-        return bool(self.habits.continues)
+        """Whether it honours `continue_final_message`. If not, it would start a second answer."""
+        if self.quirks.continues is None:
+            plain, continued = [await self._try_continuing(flag) for flag in (False, True)]
+            self.quirks = replace(self.quirks, continues=continued not in (None, plain))
+        return bool(self.quirks.continues)
 
-    async def _go_on(self, continuing: bool) -> tuple[object, object] | None:
+    async def _try_continuing(self, continuing: bool) -> tuple[object, object] | None:
         """What it makes of a chat that ends with its own turn, or None if it refuses that."""
         turns = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1 2"}]
         body = {"model": self.cards[0]["id"], "messages": turns, "max_tokens": 1, "temperature": 0}
@@ -172,7 +177,7 @@ class Engine:
                 if errors > 2 and (self.command or error.status < 500):
                     message = f"{self.url} cannot serve the simplest request: {self.problem}"
                     raise UsageError(message) from None
-            await asyncio.sleep(min(POLL * (1 + attempt // 50), KNOCK_SECONDS))
+            await asyncio.sleep(min(POLL * (1 + attempt // 50), RECONNECT_SECONDS))
 
     async def _first_answer(self) -> None:
         if not (cards := await self.client.models()):
@@ -193,21 +198,21 @@ class Engine:
             version = decode(await self.client.ask("/version")).get("version") or version
         self.details = {"server": str(cards[0].get("owned_by") or "unknown")}
         self.details |= {"version": str(version)} if version else {}
-        self.habits = HABITS.get(self.details["server"], UNKNOWN)
+        self.quirks = QUIRKS.get(self.details["server"], UNKNOWN)
 
     async def _ask_for_a_token(self) -> Json:
         body = {"model": self.cards[0]["id"], "max_tokens": 1, **PROBES[self._probe_path]}
         return decode(await self.client.ask(self._probe_path, body))
 
-    async def _end(self) -> Fault:
+    async def _watch_exit(self) -> Fault:
         if self._process is not None:
             cause = await self._process.exit()
             return Fault("death", cause, outside=cause in ("SIGKILL", "SIGTERM"))
         while await self.client.listens() or await self.client.listens():
-            await asyncio.sleep(KNOCK_SECONDS)
+            await asyncio.sleep(RECONNECT_SECONDS)
         return Fault("death", "it takes no connections")
 
-    async def _hang(self, on_stall: Callable[[Flight], object]) -> Fault:
+    async def _watch_progress(self, on_stall: Callable[[Flight], object]) -> Fault:
         # Ticks are counted, not timed, so a pause of our own is never taken for the engine's.
         tick = min(POLL, self.watchdog.timeout / 10)
         while not self.watchdog.advance(tick):
@@ -218,7 +223,7 @@ class Engine:
         frozen = self._process is not None and self._process.frozen
         return Fault("hang", f"no progress for {self.watchdog.silence:.0f} s", outside=frozen)
 
-    async def _probe(self) -> Fault:
+    async def _watch_probes(self) -> Fault:
         """Asks for one token whenever there is doubt. Two failures in a row are a fault."""
         failed = False
         while True:
@@ -240,13 +245,13 @@ class Engine:
                 fault = Fault("exception", f"it answers {error.status}: {error.message[:300]}")
             else:
                 self.watchdog.probed(sent_at)
-                self._vouched_at, failed = asked_at, False
+                self._probed_at, failed = asked_at, False
                 continue
             if failed:
                 return fault
             failed = True
 
-    async def _count(self) -> Fault:
+    async def _watch_counters(self) -> Fault:
         """Unstreamed requests show nothing until they end, so a silent engine is asked."""
         watchdog = self.watchdog
         before, read_at = None, 0.0

@@ -22,7 +22,7 @@ class Outbox:
     """The engine is read at its own pace, so that a slow client never looks like a stall."""
 
     def __init__(self, backlog: Backlog, admission: Admission) -> None:
-        self.origin = object()  # it is all that its request has in the backlog
+        self.origin = object()  # the backlog groups streams by this, and a request has one
         self.unread_bytes = 0
         self.on_abandon: Callable[[], None] = lambda: None
         self._backlog, self._admission = backlog, admission

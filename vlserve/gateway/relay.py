@@ -1,4 +1,4 @@
-"""A chat or a completion, put to an engine and, after a fault, taken up where it stopped."""
+"""Sends a chat or a completion to an engine, and after a fault continues it where it stopped."""
 
 import io
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from vlserve.supervisor.blame import Site
 
 # An engine works a little ahead of what has reached us.
 SITE_TOKENS = 8
-# They may differ when a request is sent again.
+# Fields that may differ when a client sends the same request again.
 INCIDENTAL = ("model", "seed", "stream", "stream_options", "user", "metadata", "request_id", "rid")
 
 
@@ -40,7 +40,7 @@ class Relay(Ticket):
         self._placeholders = placeholders
         self._delivered = continuation.Delivered()
         self._stops: StopStrings | None = None  # set if they are ours to apply
-        # Of the attempt.
+        # These start anew with each attempt.
         self._resumed_at = 0
         self._held: list[Delta] = []  # a whole reply waits until nothing can make it start over
         self._finished: set[int] = set()  # choices that the engine has ended
@@ -54,7 +54,7 @@ class Relay(Ticket):
             patience = MAX_PATIENCE  # nothing shows until the answer is whole
         # A parser may hold back a whole tool call, or all of the reasoning.
         stall = MAX_PATIENCE if request.tools or not request.reasoning.include else 1.0
-        if self.mishaps and request.stream:  # it may stall again before its first token
+        if self.stalls and request.stream:  # it may stall again before its first token
             return Flight(self, patience, max(stall, patience), begun=True)
         return Flight(self, patience, stall)
 
@@ -80,7 +80,7 @@ class Relay(Ticket):
             await self._count_prompt(upstream)
         limit = self._request.sampling.max_tokens
         if limit and self.position >= limit and not self._delivered.finished:
-            self._give(Delta(0, finish="length"))
+            self._deliver(Delta(0, finish="length"))
         if len(self._delivered.finished) < self.choices:
             try:
                 await self._ask(upstream, flight)
@@ -91,7 +91,7 @@ class Relay(Ticket):
     async def _count_prompt(self, upstream: Upstream) -> None:
         """For an engine that tells its usage only at the end: a continued prompt is longer."""
         engine, endpoint = upstream.engine, self._request.endpoint
-        body = for_one_token(self._named(engine))
+        body = for_one_token(self._with_model(engine))
         _, usage = chunks.read(decode(await engine.client.ask(endpoint, body)), body)
         self._delivered.prompt_tokens = usage.prompt_tokens if usage else 0
 
@@ -110,7 +110,7 @@ class Relay(Ticket):
             if response.headers.get("content-type", "").startswith("text/event-stream"):
                 await self._read_stream(response, engine, flight)
             else:
-                self._take(await self._read_whole(response), engine, flight)
+                self._receive(await self._read_whole(response), engine, flight)
         if len(self._finished | self._delivered.finished) < self.choices:
             raise Broken("its answer ended without a finish reason")
 
@@ -128,11 +128,11 @@ class Relay(Ticket):
             for data in parser.feed(piece):
                 if data == b"[DONE]":
                     return
-                self._take(data, engine, flight)
+                self._receive(data, engine, flight)
                 if self._stops and self._stops.found:
                     return  # hanging up stops the engine
 
-    def _take(self, data: bytes, engine: Engine, flight: Flight) -> None:
+    def _receive(self, data: bytes, engine: Engine, flight: Flight) -> None:
         reply = decode(data)
         if reply.get("error") or reply.get("object") == "error":
             raise self._explained(refusal(None, data))
@@ -142,14 +142,14 @@ class Relay(Ticket):
         # Some engines name a choice again after its end, as in the chunk with the usage.
         deltas = [delta for delta in deltas if delta.index not in self._finished]
         self._finished.update(delta.index for delta in deltas if delta.finish)
-        made = sum(map(_tokens, deltas))
+        generated = sum(map(_tokens, deltas))
         if usage is not None:
             self._usage = usage
             if self._request.stream and self.choices == 1:
-                made = max(0, self._resumed_at + usage.completion_tokens - self.position)
+                generated = max(0, self._resumed_at + usage.completion_tokens - self.position)
             if not self._resumed_at:
                 self._delivered.prompt_tokens = usage.prompt_tokens
-        if made or any(delta.finish for delta in deltas):
+        if generated or any(delta.finish for delta in deltas):
             engine.watchdog.heard(flight)
             if self.sent is not None and self.sent.first_token is None:
                 self.sent.first_token = self.sent.age
@@ -157,12 +157,12 @@ class Relay(Ticket):
             self._held += deltas
             self._outbox.hold(sum(map(size_of, deltas)))
             return
-        self.position += made
+        self.position += generated
         for delta in deltas:
-            self._give(delta)
+            self._deliver(delta)
         self.on_progress()
 
-    def _give(self, delta: Delta) -> None:
+    def _deliver(self, delta: Delta) -> None:
         if self._echo and delta.text:
             delta.text, self._echo = delta.text.removeprefix(self._echo), ""
         self._delivered.add(delta)
@@ -183,15 +183,15 @@ class Relay(Ticket):
             self._outbox.put(delta, size_of(delta) if self._request.stream else 0)
 
     def _conclude(self) -> None:
-        """Tokens given before a fault came back as prompt, and count as completion."""
+        """Emits the usage. The engine counts tokens from before a fault as prompt; we do not."""
         for delta in self._held:
             self._emit(delta)
         usage, before = self._usage or Usage(), self._resumed_at
         if self.sent is not None and self._usage is not None:
             self.sent.prompt_tokens = usage.prompt_tokens
             self.sent.completion_tokens = usage.completion_tokens
-        made = self.position or sum(map(_tokens, self._held))
-        usage.completion_tokens = before + usage.completion_tokens if self._usage else made
+        generated = self.position or sum(map(_tokens, self._held))
+        usage.completion_tokens = before + usage.completion_tokens if self._usage else generated
         if before:
             usage.prompt_tokens = self._delivered.prompt_tokens
             usage.cached_tokens = min(usage.cached_tokens, usage.prompt_tokens)
@@ -199,23 +199,23 @@ class Relay(Ticket):
         self._outbox.put(usage)
 
     def _body_for(self, engine: Engine) -> Json:
-        body, habits = self._named(engine), engine.habits
+        body, quirks = self._with_model(engine), engine.quirks
         if self.position:
             text = self._delivered.text
             body, given = continuation.continued(self._request, body, text, self.position)
             # An echo comes in one piece, so a text of one token could not be told from a repeat.
-            self._echo = given if habits.echoes and self.position > 1 else ""
+            self._echo = given if quirks.echoes and self.position > 1 else ""
         if self._stops:
             del body["stop"]
         options = body.pop("stream_options", None) or {}
         if self._streams_on(engine):
-            options = options | {"include_usage": True, **habits.stream_options}
-            body |= {"stream": True, "stream_options": options, **habits.fields}
+            options = options | {"include_usage": True, **quirks.stream_options}
+            body |= {"stream": True, "stream_options": options, **quirks.fields}
         elif "stream" in body:
             body["stream"] = False
         return body
 
-    def _named(self, engine: Engine) -> Json:
+    def _with_model(self, engine: Engine) -> Json:
         return self._body | {"model": engine.model_for(self._body.get("model"))}
 
     def _streams_on(self, engine: Engine) -> bool:
@@ -223,13 +223,13 @@ class Relay(Ticket):
         if self._request.stream or engine.counters is not None:
             return self._request.stream
         return streams_alike(self._body) and not (
-            engine.habits.loses_tail and self._body.get("stop")
+            engine.quirks.loses_tail and self._body.get("stop")
         )
 
     def _own_stops(self, engine: Engine) -> StopStrings | None:
         request, sampling = self._request, self._request.sampling
         simple = request.stream and self.choices == 1 and not request.tools
-        if not (sampling.stop and simple and engine.habits.loses_tail):
+        if not (sampling.stop and simple and engine.quirks.loses_tail):
             return None
         return StopStrings(sampling.stop_strings, sampling.include_stop_str_in_output)
 
@@ -247,13 +247,13 @@ class Relay(Ticket):
 
 
 def for_one_token(body: Json) -> Json:
-    """Engines count prompts in ways of their own, but each tells the usage of an answer."""
+    """A body whose reply gives the prompt's length. Engines share no route for counting."""
     dropped = (*continuation.LIMITS, "stream", "stream_options")
     return {k: v for k, v in body.items() if k not in dropped} | {"max_tokens": 1}
 
 
 def _tokens(delta: Delta) -> int:
-    """An engine that does not say sends one in a chunk."""
+    """How many it holds. Without ids or scores to count, a chunk is taken for one token."""
     said = delta.text or delta.reasoning or delta.calls
     return len(delta.tokens) or len(delta.scores) or int(bool(said))
 

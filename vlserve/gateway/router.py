@@ -19,14 +19,14 @@ from vlserve.supervisor.blame import Blame
 
 # Batch lines leave this share of an engine's seats to live requests.
 LIVE_SHARE = 0.25
-# Timeouts for which a suspect waits for its own engine, before it may risk the last other one.
+# A suspect waits this many timeouts for its own engine before it may risk the last one that works.
 LAST_ENGINE_PATIENCE = 4
 
 
 class Router:
     def __init__(self, upstreams: Sequence[Upstream], blame: Blame, seats: int) -> None:
         self.waiting: dict[Ticket, asyncio.Future[Upstream]] = {}
-        self.struck: set[Ticket] = set()  # open, and once under suspicion
+        self.suspected: set[Ticket] = set()  # open, and once under suspicion
         self._upstreams = upstreams
         self._blame = blame
         self._seats = seats
@@ -49,7 +49,7 @@ class Router:
             seat.set_exception(error)
 
     def is_suspect(self, ticket: Ticket) -> bool:
-        return self._blame.on_probation(ticket.seq) or ticket.company < self._seats
+        return self._blame.on_probation(ticket.seq) or ticket.max_concurrency < self._seats
 
     def dispatch(self) -> None:
         """Seat whatever may be seated. Call it when anything changes, and as time passes."""
@@ -58,30 +58,30 @@ class Router:
         # An engine that has just failed a request may be dead, and a newcomer would be a suspect.
         serving = [u for u in self._upstreams if u.status == "ok"]
         trusted = [u for u in serving if not u.engine.watchdog.doubts]
-        suspects = sorted(filter(self.is_suspect, self.struck), key=lambda ticket: ticket.rank)
+        suspects = sorted(filter(self.is_suspect, self.suspected), key=lambda ticket: ticket.rank)
         for ticket in suspects:
             if ticket in self.waiting and serving and self._must_move(ticket, len(serving)):
                 self._move(ticket, serving, {other.home for other in suspects})
         for upstream in list(trusted):
             if tried := [ticket for ticket in suspects if ticket.home is upstream]:
-                self._try(upstream, tried)
+                self._seat_suspects(upstream, tried)
                 trusted.remove(upstream)
         self._seat_innocents(trusted, set(suspects))
         if not serving and all(map(self._is_lost, self._upstreams)):
             for ticket in list(self.waiting):
                 self.turn_away(ticket, unavailable("No engine is serving."))
 
-    def _try(self, upstream: Upstream, suspects: list[Ticket]) -> None:
+    def _seat_suspects(self, upstream: Upstream, suspects: list[Ticket]) -> None:
         seated = upstream.seated
         if any(ticket.home is not upstream for ticket in seated):
             return  # innocent requests end first
         for ticket in suspects:
             if ticket in self.waiting:
-                room = min(self._seats, *(one.company for one in (ticket, *seated)))
+                room = min(self._seats, *(one.max_concurrency for one in (ticket, *seated)))
                 uncleared = sum(self._blame.on_probation(one.seq) for one in seated)
-                if len(seated) >= room or uncleared >= upstream.width:
+                if len(seated) >= room or uncleared >= upstream.trial_size:
                     return
-                self._give(ticket, upstream)
+                self._assign(ticket, upstream)
 
     def _seat_innocents(self, upstreams: list[Upstream], suspects: set[Ticket]) -> None:
         for background, seats in ((False, self._seats), (True, self._seats * (1 - LIVE_SHARE))):
@@ -89,10 +89,10 @@ class Router:
                 if not (free := [u for u in upstreams if len(u.seated) < seats]):
                     break
                 if ticket not in suspects and (upstream := self._choose(ticket, free)):
-                    self._give(ticket, upstream)
+                    self._assign(ticket, upstream)
 
     def _choose(self, ticket: Ticket, free: list[Upstream]) -> Upstream | None:
-        if ticket.mishaps and ticket.home and ticket.home.status == "ok":
+        if ticket.stalls and ticket.home and ticket.home.status == "ok":
             return ticket.home if ticket.home in free else None  # it may yet prove fatal
         if len(self._upstreams) == 1:
             return free[0]
@@ -102,14 +102,17 @@ class Router:
         self._affinity.remember(ticket.conversation, chosen.engine.url)
         return chosen
 
-    def _give(self, ticket: Ticket, upstream: Upstream) -> None:
+    def _assign(self, ticket: Ticket, upstream: Upstream) -> None:
         if not (seat := self.waiting.pop(ticket)).done():
             upstream.seated.add(ticket)
             upstream.last_seated = ticket.seq
             seat.set_result(upstream)
 
     def _must_move(self, ticket: Ticket, serving: int) -> bool:
-        """Most faults strike in a prompt, so a stream that had begun is the smaller risk."""
+        """Whether a suspect has waited long enough for its own engine.
+
+        Most faults strike in a prompt, so a stream that had begun may move sooner.
+        """
         if (home := ticket.home) is None or home.status == "failed":
             return True
         patience = 1 if serving > 1 or ticket.position else LAST_ENGINE_PATIENCE
@@ -118,7 +121,7 @@ class Router:
     def _move(self, ticket: Ticket, serving: list[Upstream], tried: set[Upstream | None]) -> None:
         ticket.home = min(serving, key=lambda u: (u not in tried, len(u.seated)))
         if ticket.home not in tried:
-            ticket.home.width = 1
+            ticket.home.trial_size = 1
 
     @staticmethod
     def _is_lost(upstream: Upstream) -> bool:

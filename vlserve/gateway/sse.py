@@ -2,7 +2,7 @@
 
 
 class EventParser:
-    """Server-sent events, fed in pieces that may end anywhere."""
+    """Takes bytes from any client, in pieces that may end anywhere."""
 
     def __init__(self) -> None:
         self._rest = b""

@@ -26,7 +26,7 @@ class Upstream:
     since: float = 0.0  # when it last stopped serving
     seated: set["Ticket"] = field(default_factory=set)
     last_seated: int = 0  # the `seq` of its latest request
-    width: int = 1  # suspects that may be on trial at once
+    trial_size: int = 1  # suspects that may be on trial at once
     history: History = field(default_factory=History)
     reported_at: float = -math.inf  # its latest fault of a single request
 
@@ -42,15 +42,15 @@ class Ticket(ABC):
         self.position = 0  # tokens that the client has been given
         self.left = False  # the client has gone
         # Set by faults.
-        self.home: Upstream | None = None  # where it is tried
+        self.home: Upstream | None = None  # where it runs while it is a suspect
         self.rank: tuple[float, ...] = ()  # the likeliest cause sorts first
-        self.company = math.inf  # the most requests that it may run among, itself included
-        self.mishaps: list[int] = []  # its positions when a working engine failed it
+        self.max_concurrency = math.inf  # at its engine, itself included
+        self.stalls: list[int] = []  # its positions when a working engine failed it
         self.false_starts = 0  # attempts in a row that a working engine failed before it was sent
         self.verdict: ApiError | None = None
         self.on_progress: Callable[[], None] = lambda: None  # called when `position` has grown
         # Set during an attempt.
-        self.scope: asyncio.Timeout | None = None
+        self.cancel_scope: asyncio.Timeout | None = None
         self.sent: Sent | None = None
 
     @abstractmethod
@@ -75,5 +75,5 @@ class Ticket(ABC):
 
     def interrupt(self) -> None:
         """End the attempt, if there is one."""
-        if self.scope is not None and not self.scope.expired():
-            self.scope.reschedule(0)
+        if self.cancel_scope is not None and not self.cancel_scope.expired():
+            self.cancel_scope.reschedule(0)

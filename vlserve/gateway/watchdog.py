@@ -25,7 +25,7 @@ class Flight:
 
     owner: Any = None
     patience: float = 1.0  # timeouts that it may take to its first token
-    stall: float = 1.0  # timeouts for which it may be passed over, once it has begun
+    stall_patience: float = 1.0  # timeouts for which it may be passed over, once it has begun
     begun: bool = False
     number: int = field(default_factory=itertools.count(1).__next__)
     sent_at: float = 0.0
@@ -43,7 +43,7 @@ class Watchdog:
         self.flights: set[Flight] = set()
         # A client that gives up on a hang must not hide it, nor its request escape suspicion.
         self.abandoned: set[Flight] = set()
-        self.doubts = 0  # errors that only progress can tell from the engine's end
+        self.doubts = 0  # errors that may mean the engine's end, until it makes progress
 
     @property
     def silence(self) -> float:
@@ -93,12 +93,13 @@ class Watchdog:
         return [
             flight
             for flight in self.flights
-            if flight.passed_over and self.now - flight.heard_at > flight.stall * self.timeout
+            if flight.passed_over
+            and self.now - flight.heard_at > flight.stall_patience * self.timeout
         ]
 
 
 def streams_alike(body: dict[str, Any]) -> bool:
-    """Whether it may be streamed, for its progress to show, though the client did not ask."""
+    """Whether streaming it, so that its progress shows, gives the same answer on any engine."""
     generates = "messages" in body or "prompt" in body
     given = (body.get(name) for name in _WHOLE_ONLY)
     # `logprobs: 0` asks for scores with no alternatives.

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Habits:
+class Quirks:
     # What makes each chunk of a stream tell how many tokens there have been.
     fields: dict[str, Any] = field(default_factory=dict)
     stream_options: dict[str, Any] = field(default_factory=dict)
@@ -14,11 +14,11 @@ class Habits:
     loses_tail: bool = False  # a stream drops its last text if that might begin a stop string
 
 
-_COUNTING = Habits(stream_options={"continuous_usage_stats": True})
-HABITS = {
+_COUNTING = Quirks(stream_options={"continuous_usage_stats": True})
+QUIRKS = {
     "vllm": _COUNTING,
     "sglang": _COUNTING,
-    "vlserve": Habits(fields={"return_token_ids": True}),
-    "llamacpp": Habits(fields={"timings_per_token": True}, echoes=True, loses_tail=True),
+    "vlserve": Quirks(fields={"return_token_ids": True}),
+    "llamacpp": Quirks(fields={"timings_per_token": True}, echoes=True, loses_tail=True),
 }
-UNKNOWN = Habits(continues=None, echoes=True)
+UNKNOWN = Quirks(continues=None, echoes=True)

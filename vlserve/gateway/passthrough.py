@@ -21,7 +21,7 @@ _REPEATABLE = re.compile(
 )
 
 
-class Passage(Ticket):
+class Passthrough(Ticket):
     def __init__(self, scope: Scope, body: bytes, send: Send) -> None:
         super().__init__(scope["state"]["request_id"])
         query = scope["query_string"]
@@ -54,7 +54,7 @@ class Passage(Ticket):
             self._method, self._target, self._body, self._headers
         ) as response:
             if response.is_server_error:
-                await engine.vouch()
+                await engine.confirm_working()
             headers = [h for h in _passed(response.headers.raw) if h[0] != b"x-request-id"]
             self.begun = True
             await self._send(
