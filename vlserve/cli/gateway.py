@@ -87,9 +87,8 @@ def gateway(
         from vlserve.gateway.backend import GatewayBackend, GatewayOptions
         from vlserve.server import Server
 
-        backend = GatewayBackend(
-            settings, GatewayOptions(upstreams, tokenizer, refuse_placeholders)
-        )
+        options = GatewayOptions(upstreams, tokenizer, refuse_placeholders)
+        backend = GatewayBackend(settings, options)
         return Server(backend, fallback=backend.pass_on)
 
     run_server(settings, log_level, "Launching" if commands else "Looking for the engine", build)

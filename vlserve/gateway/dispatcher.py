@@ -212,7 +212,7 @@ class Dispatcher:
     def _convict(self, accused: Ticket, fault: Fault, bundle: Path | None) -> None:
         self._reporter.metrics.convictions.inc()
         self.blame.convict(accused.seq)
-        accused.verdict = self._quarantine.add(accused, accused.id, fault, bundle)
+        accused.verdict = self._quarantine.add(accused, accused.id, fault.kind, bundle)
         for ticket in list(self.router.waiting):
             if refusal := self._quarantine.refusal(ticket):
                 self.router.turn_away(ticket, refusal)

@@ -7,7 +7,7 @@ from pathlib import Path
 from cachetools import TTLCache
 
 from vlserve.errors import ApiError
-from vlserve.messages import Fault
+from vlserve.messages import FaultKind
 from vlserve.supervisor.blame import Suspect
 from vlserve.supervisor.errors import BrokeEngine
 from vlserve.supervisor.reports import naming
@@ -24,11 +24,11 @@ class Quarantine:
         self._entries = TTLCache(MAX_QUARANTINED, QUARANTINE_SECONDS)
 
     def add(
-        self, convict: Suspect, request_id: str, fault: Fault, bundle: Path | None
+        self, convict: Suspect, request_id: str, kind: FaultKind, bundle: Path | None
     ) -> BrokeEngine:
         """Returns the error with which the request ends."""
         log.error("Request %s is convicted of the fault.", request_id)
-        message = naming(bundle, f"This request broke the engine ({fault.kind}).")
+        message = naming(bundle, f"This request broke the engine ({kind}).")
         self._entries[convict.fingerprint()] = (time.monotonic() + QUARANTINE_SECONDS, message)
         return BrokeEngine(message)
 

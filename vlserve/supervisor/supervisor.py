@@ -275,7 +275,7 @@ class Supervisor:
             self._refuse(Outage(broken, fault.kind, bundle), downtime)
             return
         self._metrics.convictions.inc()
-        error = self._quarantine.add(accused, accused.origin.request_id, fault, bundle)
+        error = self._quarantine.add(accused, accused.origin.request_id, fault.kind, bundle)
         self._dispatcher.end(accused, error)
 
     def _refuse(self, outage: Outage, downtime: float) -> None:
