@@ -9,7 +9,7 @@ from vlserve.replicas import local
 from vlserve.serving.backend import Backend
 
 if importlib.util.find_spec("ray") is None:
-    raise UsageError("--replicas needs Ray Serve: run `pip install '.[ray]'` in vlserve's folder.")
+    raise UsageError("--replicas needs Ray Serve: pip install 'vlserve[ray]'")
 
 
 def backend(settings: Settings) -> Backend:
