@@ -12,7 +12,9 @@ GROUPS: dict[str, dict[str, Flag]] = {
     "Address": {
         "host": Flag("HOST", "The address to listen on; 0.0.0.0 is every interface."),
         "port": Flag("PORT", "The port to listen on; 0 picks a free one."),
-        "api_key": Flag("KEY", "Require this bearer token on all but the probes and playground."),
+        "api_key": Flag(
+            "KEY", "Require this key on every route but /health, /live and the playground."
+        ),
         "served_model_name": Flag("NAME...", "The model's names in the API; other names get 404."),
         "allowed_origins": Flag("ORIGIN...", "Web origins that may call the server; * is any."),
         "public_metrics": Flag(None, "Serve /metrics without the API key."),
@@ -33,62 +35,93 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "default_chat_template_kwargs": Flag(
             "JSON", 'Defaults for the template\'s variables: {"enable_thinking": false}.'
         ),
-        "generation_config": Flag(None, "vllm ignores the checkpoint's sampling defaults."),
+        "generation_config": Flag(
+            None, "auto takes sampling defaults from the checkpoint, and vllm ignores them."
+        ),
         "override_generation_config": Flag(
             "JSON", 'Sampling defaults, and a cap: {"temperature": 0, "max_new_tokens": 4096}.'
         ),
-        "reasoning_parser": Flag("NAME", "Give a chat's reasoning apart from its content."),
-        "seed": Flag("INT", "Makes the seeds of requests that bring none repeatable."),
+        "reasoning_parser": Flag(
+            "NAME", "Return a chat's reasoning in its own field. Use qwen3 for <think> tags."
+        ),
+        "seed": Flag("INT", "Make the seeds that the server picks for requests repeatable."),
         "threads": Flag("N", "CPU threads for the model. Default: the usable cores."),
     },
     "Capacity": {
         "max_model_len": Flag(
-            "TOKENS", "Prompt and answer together. Default: the model's, or what the cache holds."
+            "TOKENS",
+            "The most tokens in a prompt and its answer. "
+            "Default: the model's context, or what the KV cache holds.",
         ),
-        "max_num_seqs": Flag("N", "Sequences that run at once."),
-        "max_num_batched_tokens": Flag("TOKENS", "Tokens in one step. Default: by device."),
-        "kv_cache_dtype": Flag(None, "On a GPU, fp8 holds twice the tokens, less exactly."),
-        "kv_cache_memory_bytes": Flag("BYTES", "The KV cache's size. Default: by free memory."),
+        "max_num_seqs": Flag("N", "The most sequences that run at once."),
+        "max_num_batched_tokens": Flag(
+            "TOKENS", "The most tokens in one step. Default: chosen for the device."
+        ),
+        "kv_cache_dtype": Flag(
+            None, "fp8 lets a GPU's KV cache hold twice the tokens, at lower precision."
+        ),
+        "kv_cache_memory_bytes": Flag(
+            "BYTES", "The KV cache's size. Default: chosen from the free memory."
+        ),
         "gpu_memory_utilization": Flag("FRACTION", "The share of the GPU's memory to use."),
         "block_size": Flag(None, "Tokens in a block of the KV cache."),
         "enable_prefix_caching": Flag(None, "Reuse the work on prompts that begin alike."),
-        "max_queued_requests": Flag("N", "Requests that may wait; more get 429."),
-        "max_queued_bytes": Flag("BYTES", "Memory that open requests may hold; more get 429."),
+        "max_queued_requests": Flag("N", "The most requests that may wait; more get 429."),
+        "max_queued_bytes": Flag(
+            "BYTES", "The most memory that open requests may hold; past it, new ones get 429."
+        ),
         "max_request_bytes": Flag("BYTES", "The largest request body; a larger one gets 413."),
     },
     "Kernels": {
         "attention_backend": Flag(None, "Which kernels run the model."),
         "enforce_eager": Flag(None, "Do not use CUDA graphs."),
-        "deterministic": Flag(None, "Give a request the same tokens whatever runs beside it."),
-        "speculative_decoding": Flag(None, "Check guessed tokens several at a time."),
+        "deterministic": Flag(None, "Give a request the same tokens whatever else is running."),
+        "speculative_decoding": Flag(
+            None, "Guess the next tokens and check several in one step. Answers do not change."
+        ),
     },
     "Media": {
-        "limit_mm_per_prompt": Flag("JSON", 'Most items in a request: {"image": 8, "video": 1}.'),
-        "mm_processor_kwargs": Flag("JSON", 'Preprocessing defaults: {"max_pixels": 1003520}.'),
+        "limit_mm_per_prompt": Flag(
+            "JSON", 'The most images and videos in a request. Default: {"image": 100, "video": 4}.'
+        ),
+        "mm_processor_kwargs": Flag(
+            "JSON", 'Default options for sizing images and video, as in {"max_pixels": 1003520}.'
+        ),
         "allowed_media_domains": Flag(
-            "HOST...", "Fetch media from these hosts only, private ones included."
+            "HOST...", "Fetch images and video only from these hosts, which may be private."
         ),
         "allowed_local_media_path": Flag("DIR", "Allow file: URLs under this folder."),
-        "media_timeout": Flag("SECONDS", "The time allowed to fetch or decode one item."),
+        "media_timeout": Flag(
+            "SECONDS", "The time allowed to fetch a file, or to decode an image."
+        ),
     },
     "Faults": {
-        "watchdog_timeout": Flag("SECONDS", "Replace an engine after this long with no progress."),
+        "watchdog_timeout": Flag("SECONDS", "Restart the engine after this long with no progress."),
         "request_timeout": Flag("SECONDS", "End a request with 504 after this long."),
-        "drain_timeout": Flag("SECONDS", "The time that open requests get at shutdown."),
-        "crash_dump_folder": Flag("DIR", "Where crash bundles go. Default: in the data folder."),
-        "max_crash_bundles": Flag("N", "Bundles to keep; 0 writes none."),
+        "drain_timeout": Flag("SECONDS", "How long open requests may take to finish at shutdown."),
+        "crash_dump_folder": Flag(
+            "DIR", "Where crash bundles go. Default: crashes/ in the data folder."
+        ),
+        "max_crash_bundles": Flag("N", "The most crash bundles to keep; 0 writes none."),
     },
     "State": {
-        "record": Flag("DIR", "Record every request and answer in this capture."),
-        "record_max_bytes": Flag("BYTES", "The most that the capture may hold."),
-        "data_dir": Flag("DIR", "For files, batches and bundles. Default: the user's data folder."),
+        "record": Flag(
+            "DIR", "Record every request and answer in this folder, for vlserve replay."
+        ),
+        "record_max_bytes": Flag("BYTES", "The most disk space for that recording."),
+        "data_dir": Flag(
+            "DIR",
+            "The folder for files, batches, stored responses and crash bundles. "
+            "Default: ~/.local/share/vlserve.",
+        ),
         "max_batch_lines": Flag("N", "The most requests in one batch."),
         "max_file_bytes": Flag("BYTES", "The largest uploaded file."),
         "max_stored_file_bytes": Flag(
-            "BYTES", "The disk space for uploads and batch results. Default: by free space."
+            "BYTES",
+            "The most disk space for uploads and batch results. Default: 90% of what is free.",
         ),
         "max_stored_response_bytes": Flag(
-            "BYTES", "The disk space for stored responses; 0 stores none."
+            "BYTES", "The most disk space for stored responses; 0 stores none."
         ),
     },
     "Scale": {

@@ -23,7 +23,7 @@ LARGE_UNSENT_BYTES = 256 << 10  # more than a stream or a download holds
 PROBE_SHARE = 8  # one connection in this many is kept for probes and for refusals
 
 _LAG = attrgetter("lag")
-_TOO_SLOW = "The request was coming too slowly, and the server needs its room."
+_TOO_SLOW = "The request was coming too slowly, and the server is short of room."
 
 
 class Connection(Protocol):
