@@ -152,6 +152,8 @@ class Batch:
     # [seqs, 2]: the state slot to read, and the one to write. A negative first is a state of
     # zeros. A negative second marks a graph's padding, which leaves no state.
     states: Tensor | None = None
+    # Nothing is predicted from earlier tokens, so the last layer may leave their rows as they are.
+    first_wanted: int = 0
 
 
 class FusedDecoder(Protocol):

@@ -59,6 +59,25 @@ def test_fused_layers_equal_their_operations_and_match_the_reference(kernels, se
     assert torch.equal(fused(fused(hidden, batch, 0, 1), batch, 1, 2), unfused)
 
 
+@pytest.mark.parametrize("first_wanted", [1, 20, 21, 300, 420, 421])
+def test_the_last_layer_leaves_out_only_the_unwanted_rows(instruction_set, first_wanted):
+    kernels = CpuKernels(instruction_set, "auto")
+
+    def run(first_wanted):
+        layers, caches, batch, hidden = decoder(inputs(kernels, SMALL), [20, 1, 400])
+        fused = kernels.fuse_decoder(layers, caches)
+        batch = dataclasses.replace(batch, first_wanted=first_wanted)
+        before_last = fused(hidden, batch, 0, 1).clone()
+        after_last = fused(hidden, batch, 1, 2)
+        stored = torch.cat([caches[1].keys, caches[1].values]).view(torch.int32)
+        return before_last, after_last, stored
+
+    before_last, whole, stored = run(0)
+    _, shortened, also_stored = run(first_wanted)
+    assert torch.equal(shortened, torch.cat([before_last[:first_wanted], whole[first_wanted:]]))
+    assert torch.equal(also_stored, stored)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_vision_layer_matches_the_reference(kernels, seed):
     starts = [[0, 5], [0, 64, 70, 134], [0, 420], [0, 100, 390, 391]][seed]

@@ -34,6 +34,7 @@ class Inputs:
     state_slots: NDArray[np.int32] | None = None  # [seqs, 2], for a model with recurrent layers
     # The sequence and the row of each token that the step before has not yet reported.
     unknown: list[tuple[int, int]] = field(default_factory=list)
+    first_wanted: int = 0  # no row before it is sampled or scored
 
     def row_by_row(self) -> "Inputs":
         """The same work with each token as a decode of its own, which graphs can run.
@@ -93,6 +94,7 @@ def lay_out(chunks: Sequence[Chunk], states: Sequence[SequenceState], block_size
         max_length=max(lengths),
         state_slots=np.array(state_slots, np.int32) if state_slots else None,
         unknown=unknown,
+        first_wanted=0 if any(chunk.score for chunk in chunks) else min(sampled, default=rows),
     )
 
 

@@ -184,6 +184,7 @@ class ModelRunner:
             max_length=inputs.max_length,
             host=host,
             states=None if inputs.state_slots is None else upload(inputs.state_slots),
+            first_wanted=inputs.first_wanted,
         )
         sampled = None if len(inputs.sampled) == len(inputs.slots) else upload(inputs.sampled)
         images = [

@@ -308,6 +308,8 @@ class CpuKernels(Kernels):
             # Naming `layers` and `kept` here keeps the memory behind the structures alive.
             require(0 <= start <= stop <= len(kept), "there are no such layers")
             hidden, tokens = self.place(hidden), len(hidden)
+            step = arguments.batch(batch, tokens, head_dim)
+            step.first_wanted = batch.first_wanted if stop == len(layers) else 0
             self._call(
                 "vl_decoder",
                 _work(layers[0], tokens, batch.max_length),
@@ -315,7 +317,7 @@ class CpuKernels(Kernels):
                 *native,
                 start,
                 stop,
-                arguments.batch(batch, tokens, head_dim),
+                step,
             )
             return hidden
 

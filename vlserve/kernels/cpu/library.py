@@ -106,7 +106,7 @@ class Kept(Structure):
 class Batch(Structure):
     _fields_ = [
         *_fields(c_void_p, "query_starts lengths tables slots states cos sin"),
-        *_fields(c_int, "seqs tokens table_width"),
+        *_fields(c_int, "seqs tokens table_width first_wanted"),
     ]
 
 

@@ -86,4 +86,5 @@ struct Batch {
     const int32_t *query_starts, *lengths, *tables, *slots, *states;
     const float *cos, *sin;  // null: no rotation
     int32_t seqs, tokens, table_width;
+    int32_t first_wanted;  // of earlier tokens, the last layer need only store keys and values
 };

@@ -8,10 +8,12 @@
 // A batch's attention, planned once and run for each layer.
 class Attention {
 public:
-    Attention(const Batch& batch, const Heads& heads, bool causal, int threads)
+    // For the queries from token `first` on.
+    Attention(const Batch& batch, const Heads& heads, bool causal, int threads, int first = 0)
         : batch(batch), causal(causal), group(heads.queries / heads.kv) {
         for (int seq = 0; seq < batch.seqs; seq++) {
-            int start = batch.query_starts[seq] * group, stop = batch.query_starts[seq + 1] * group;
+            int start = std::max(batch.query_starts[seq], first) * group;
+            int stop = batch.query_starts[seq + 1] * group;
             for (int head = 0; head < heads.kv; head++) {
                 for (int row = start; row < stop; row += TASK_ROWS) {
                     tasks.push_back({seq, head, row, std::min(TASK_ROWS, stop - row)});

@@ -34,7 +34,7 @@ public:
             if (layer->gate.data) linears.push_back(&layer->gate);
             if (layer->out_norm.weight || layer->down_norm.weight) unnormed_size = length * width;
             if (recurs(*layer) && recurrences.empty()) {
-                each_run([&](int first, int rows) {
+                each_run(0, [&](int first, int rows) {
                     recurrences.emplace_back(batch, first, rows);
                     partial_size =
                         std::max(partial_size, Recurrence::scratch_size(layer->rule, rows));
@@ -46,6 +46,11 @@ public:
             int64_t held_rows = recurs(*layer) ? length : batch.tokens;
             held_size = std::max(held_size, held_rows * layer->out.inputs);
         }
+        const Layer& last = layers[count - 1];
+        if (batch.first_wanted > 0 && !recurs(last) && !routes(last)) {
+            last_attention.emplace(batch, last.heads, causal, context.threads, batch.first_wanted);
+            partial_size = std::max(partial_size, last_attention->scratch_size(last.heads));
+        }
         multiplier.emplace(scratch, context.threads, length, linears);
         between = scratch.take<float>(length * widest);
         held = scratch.take<float>(held_size);
@@ -56,8 +61,12 @@ public:
     void run(Worker& worker, float* hidden, const Kept* kept) const {
         for (int index = 0; index < count; index++) {
             const Layer& layer = layers[index];
-            if (!recurs(layer)) attend(worker, hidden, layer, kept[index].cache);
-            each_run([&](int first, int rows) {
+            bool shortened = index == count - 1 && last_attention;
+            if (!recurs(layer)) {
+                attend(worker, hidden, layer, kept[index].cache,
+                       shortened ? *last_attention : *attention);
+            }
+            each_run(shortened ? batch.first_wanted : 0, [&](int first, int rows) {
                 float* stream = hidden + first * width;
                 if (recurs(layer)) recur(worker, stream, first, rows, layer, kept[index].state);
                 else add_attended(worker, stream, first, rows, layer);
@@ -76,19 +85,20 @@ public:
 
 private:
     template <class F>
-    void each_run(F f) const {
-        for (int first = 0; first < batch.tokens; first += length)
+    void each_run(int from, F f) const {
+        for (int first = from; first < batch.tokens; first += length)
             f(first, std::min(length, batch.tokens - first));
     }
 
     // A tower's token sees later ones, so every key is stored before any query runs.
-    void attend(Worker& worker, const float* hidden, const Layer& layer, const Cache& cache) const {
-        each_run([&](int first, int rows) {
+    void attend(Worker& worker, const float* hidden, const Layer& layer, const Cache& cache,
+                const Attention& plan) const {
+        each_run(0, [&](int first, int rows) {
             multiplier->run(worker, hidden + first * width, rows, layer.mixer_norm, layer.qkv,
                             {between});
             rotate_and_cache(worker, between, first, rows, layer.heads, cache, batch, held);
         });
-        attention->run(worker, held, layer.heads, cache, partials, held);
+        plan.run(worker, held, layer.heads, cache, partials, held);
     }
 
     void add_attended(Worker& worker, float* stream, int64_t first, int rows,
@@ -126,6 +136,7 @@ private:
     int length;
     int64_t width;
     std::optional<Attention> attention;
+    std::optional<Attention> last_attention;  // if the last layer leaves out unwanted tokens
     std::vector<Recurrence> recurrences;  // one for each run of rows
     std::optional<Multiplier> multiplier;
     std::optional<Experts> experts;
