@@ -132,14 +132,14 @@ def test_a_rank_reads_and_keeps_little_more_than_its_share():
         return tensor
 
     with mock.patch.object(Weights, "stored", counted), split(checkpoint, 2) as (_, ranks):
-        keeps = load(checkpoint).model.keeps
+        whole = load(checkpoint).model.footprint
     assert max(read[0, 2], read[1, 2]) < 0.55 * read[0, 1]
-    assert [2 * part for part in ranks[1].model.keeps] == list(keeps)
+    assert [2 * part for part in ranks[1].model.footprint] == list(whole)
 
 
 def test_ranks_on_a_cpu_share_the_free_memory():
     def blocks(runner):
-        return runner.capacity.num_blocks * runner.model.keeps.token_bytes
+        return runner.capacity.num_blocks * runner.model.footprint.token_bytes
 
     checkpoint, settings = tiny_checkpoint("llama"), {"max_num_seqs": 512}
     with (
@@ -197,7 +197,7 @@ def test_gpu_ranks_replay_graphs_in_step_and_take_the_fuller_gpus_cache():
         assert_same(Driver(runner).run(*requests), Driver(whole(FAMILY)).run(*requests))
     assert gpus[0].replays == gpus[1].replays > before
     assert ranks[0].capacity == ranks[1].capacity
-    assert runner.capacity.num_blocks * 16 * ranks[0].model.keeps.token_bytes == 1 << 20
+    assert runner.capacity.num_blocks * 16 * ranks[0].model.footprint.token_bytes == 1 << 20
 
 
 def test_if_one_gpu_cannot_capture_all_run_without_graphs():

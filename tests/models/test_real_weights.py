@@ -88,7 +88,7 @@ def test_a_step_of_smolvlm_is_about_one_tile(smolvlm):
     capacity = runner.capacity
     assert (capacity.encoder_stages, capacity.encoder_budget) == (12, 12 * 64)
     assert capacity.max_num_batched_tokens == 1024
-    assert capacity.num_blocks * capacity.block_size * runner.model.keeps.token_bytes <= GIB
+    assert capacity.num_blocks * capacity.block_size * runner.model.footprint.token_bytes <= GIB
 
 
 async def test_smollm2_answers_a_question():

@@ -23,7 +23,7 @@ from vlserve.kernels.quantized import FP8, FP8_BY_ROW
 from vlserve.kernels.reference import Kernels
 from vlserve.kernels.samples import Inputs, Shapes
 from vlserve.kernels.selfcheck import Check, checks, summarize
-from vlserve.layers.layer import Room
+from vlserve.layers.layer import CacheSize
 from vlserve.layers.weights import RandomWeights
 from vlserve.models.transformer import Transformer
 from vlserve.resources import available_memory, usable_cores
@@ -169,7 +169,7 @@ def check_graphs(kernels: Kernels, shapes: Shapes, cuda: CudaDevice) -> float:
     )
     with torch.inference_mode():
         model = Transformer(spec, RandomWeights(kernels))
-        model.allocate(Room(9, shapes.block_size))
+        model.allocate(CacheSize(9, shapes.block_size))
         return DecodeGraphs(model, cuda, 8, spec.max_positions).verify()
 
 

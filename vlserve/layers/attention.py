@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlserve.kernels.interface import Batch, Heads, LayerCache, Linear, Rotation
 from vlserve.kernels.reference import Kernels
-from vlserve.layers.layer import Keeps, Mixer, Room, Where
+from vlserve.layers.layer import CacheSize, Footprint, Mixer, Where
 
 
 class Runs(NamedTuple):
@@ -35,10 +35,11 @@ class Attention(_Projected[Batch]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.keeps = Keeps(token_bytes=self.kernels.cache_bytes(self.heads.kv, self.heads.dim))
+        token_bytes = self.kernels.cache_bytes(self.heads.kv, self.heads.dim)
+        self.footprint = Footprint(token_bytes=token_bytes)
 
-    def allocate(self, room: Room) -> None:
-        shape = (room.blocks, room.block_size, self.heads.kv, self.heads.dim)
+    def allocate(self, size: CacheSize) -> None:
+        shape = (size.blocks, size.block_size, self.heads.kv, self.heads.dim)
         self.cache = self.kernels.allocate_cache(*shape)
 
     def attend(self, x: Tensor, batch: Batch) -> Tensor:

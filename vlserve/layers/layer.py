@@ -15,14 +15,14 @@ from vlserve.layers.ranks import SINGLE, Ranks
 Where = TypeVar("Where")
 
 
-class Keeps(NamedTuple):
+class Footprint(NamedTuple):
     """What is kept for a sequence between steps, in bytes."""
 
     token_bytes: int = 0  # paged: for each token
     state_bytes: int = 0  # of a fixed size: for the whole sequence
 
 
-class Room(NamedTuple):
+class CacheSize(NamedTuple):
     """How much to keep: blocks of tokens, and slots for one state each."""
 
     blocks: int
@@ -32,9 +32,9 @@ class Room(NamedTuple):
 
 class Mixer(ABC, Generic[Where]):
     parameters: int  # those that one token is multiplied by
-    keeps = Keeps()
+    footprint = Footprint()
 
-    def allocate(self, room: Room) -> None:
+    def allocate(self, size: CacheSize) -> None:
         """Replace the memory for what it keeps."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vlserve.kernels.interface import Batch, DeltaRule, LayerState, Linear
 from vlserve.kernels.reference import Kernels
-from vlserve.layers.layer import Keeps, Mixer, Room
+from vlserve.layers.layer import CacheSize, Footprint, Mixer
 
 
 @dataclass
@@ -19,10 +19,10 @@ class GatedDeltaNet(Mixer[Batch]):
 
     def __post_init__(self) -> None:
         self.parameters = self.qkv.parameters + self.out.parameters
-        self.keeps = Keeps(state_bytes=self.kernels.state_bytes(self.rule.spec))
+        self.footprint = Footprint(state_bytes=self.kernels.state_bytes(self.rule.spec))
 
-    def allocate(self, room: Room) -> None:
-        self.state = self.kernels.allocate_state(room.slots, self.rule.spec)
+    def allocate(self, size: CacheSize) -> None:
+        self.state = self.kernels.allocate_state(size.slots, self.rule.spec)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels = self.kernels

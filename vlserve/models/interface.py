@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vlserve.kernels.interface import Batch, LayerCache, LayerState
 from vlserve.kernels.reference import Kernels
-from vlserve.layers.layer import Keeps, Room
+from vlserve.layers.layer import CacheSize, Footprint
 from vlserve.layers.ranks import Ranks
 from vlserve.layers.rotary import Rotary
 from vlserve.models.tower import Tower
@@ -36,11 +36,11 @@ class Model(Protocol):
     tower: Tower | None
     rotary: Rotary  # gives a batch its `rotation`
     parameters: int  # those of the decoder's layers that one token is multiplied by
-    keeps: Keeps  # of all layers together
+    footprint: Footprint  # of all layers together
     caches: list[LayerCache]  # of the layers that keep pages
     states: list[LayerState]  # of the recurrent ones
 
-    def allocate(self, room: Room) -> None:
+    def allocate(self, size: CacheSize) -> None:
         """Replace the memory for all that the layers keep."""
 
     def prepare(self, batch: Batch) -> None:

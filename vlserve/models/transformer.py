@@ -19,7 +19,7 @@ from vlserve.kernels.interface import (
 from vlserve.layers.attention import Attention
 from vlserve.layers.experts import load_experts
 from vlserve.layers.fused import as_fused
-from vlserve.layers.layer import FeedForward, Keeps, Layer, Mixer, Room, run_layers
+from vlserve.layers.layer import CacheSize, FeedForward, Footprint, Layer, Mixer, run_layers
 from vlserve.layers.linear import Matrix
 from vlserve.layers.recurrent import GatedDeltaNet
 from vlserve.layers.rotary import head_order, text_rotary
@@ -54,7 +54,8 @@ class Transformer:
             self.head = weights.linear({"lm_head": tokens.own}, spec.hidden_size, bias=False)
         mixers = [layer.mixer for layer in self.layers]
         self.parameters = sum(layer.parameters for layer in self.layers)
-        self.keeps = Keeps(*map(sum, zip(*(mixer.keeps for mixer in mixers), strict=True)))
+        footprints = [mixer.footprint for mixer in mixers]
+        self.footprint = Footprint(*map(sum, zip(*footprints, strict=True)))
         self.caches: list[LayerCache] = []
         self.states: list[LayerState] = []
         self._paged = [mixer for mixer in mixers if isinstance(mixer, Attention)]
@@ -110,17 +111,19 @@ class Transformer:
     def load_norm(self, weights: Weights, name: str, size: int) -> Norm:
         return weights.norm(name, size, self.spec.norm_eps)
 
-    def allocate(self, room: Room) -> None:
+    def allocate(self, size: CacheSize) -> None:
         self.caches, self.states, self._fused = [], [], None
         mixers = [layer.mixer for layer in self.layers]
         for mixer in mixers:
-            mixer.allocate(room)
+            mixer.allocate(size)
         self.caches = [mixer.cache for mixer in self._paged]
         self.states = [mixer.state for mixer in mixers if isinstance(mixer, GatedDeltaNet)]
         fusable = [plain for plain in map(as_fused, self.layers) if plain]
         if len(fusable) == len(self.layers):
             caches, states = iter(self.caches), iter(self.states)
-            kept = [next(states) if mixer.keeps.state_bytes else next(caches) for mixer in mixers]
+            kept = [
+                next(states) if mixer.footprint.state_bytes else next(caches) for mixer in mixers
+            ]
             self._fused = self.kernels.fuse_decoder(fusable, kept)
 
     def prepare(self, batch: Batch) -> None:

@@ -19,14 +19,14 @@ from vlserve.engine.runner import memory, profile_run
 from vlserve.engine.runner.cuda_device import CudaDevice, Memory
 from vlserve.engine.runner.graphs import DecodeGraphs
 from vlserve.engine.runner.inputs import Inputs
-from vlserve.engine.runner.memory import CacheBudget, Limits, size
+from vlserve.engine.runner.memory import CacheBudget, StepLimits, size
 from vlserve.engine.runner.model_runner import Launched, ModelRunner, out_of_memory
 from vlserve.engine.sampling.sampler import Drawn
 from vlserve.engine.sampling.turn import Turn
 from vlserve.errors import UsageError
 from vlserve.kernels.gpu.base import GpuKernels
 from vlserve.kernels.selfcheck import summarize
-from vlserve.layers.layer import Room
+from vlserve.layers.layer import CacheSize
 from vlserve.messages import Sample, Step
 from vlserve.models.interface import Model, Output
 from vlserve.models.tower import Tower
@@ -116,7 +116,7 @@ class GpuRunner(ModelRunner):
         oldest.wait()
         super().settle(oldest.results)
 
-    def limits(self) -> Limits:
+    def limits(self) -> StepLimits:
         self.cuda.release()
         loaded = self.cuda.memory()
         tokens = 8192 if loaded.total >= LARGE_GPU else 2048
@@ -136,7 +136,7 @@ class GpuRunner(ModelRunner):
             return limits
         return memory.with_drafts(limits, self.settings, self.model, DRAFT_ROWS, ROW_COST)
 
-    def cache_budget(self, limits: Limits) -> CacheBudget:
+    def cache_budget(self, limits: StepLimits) -> CacheBudget:
         self.cuda.release()
         loaded = self.cuda.memory()
         try:
@@ -147,7 +147,7 @@ class GpuRunner(ModelRunner):
         self.graphs = None
         self.cuda.release()
         spare = self._allowance(loaded) - loaded.held - working - HEADROOM
-        if spare < self.settings.block_size * self.model.keeps.token_bytes:
+        if spare < self.settings.block_size * self.model.footprint.token_bytes:
             raise self._too_large(limits, loaded, size(working + HEADROOM))
         log.info(
             "GPU memory: %s for the weights, %s for the largest step, up to %s for the KV cache",
@@ -177,14 +177,14 @@ class GpuRunner(ModelRunner):
         full = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
         return full, profile_run.encode_largest(tower, memory.longest_pass(tower, cached))
 
-    def _profile(self, limits: Limits, loaded: Memory) -> int:
+    def _profile(self, limits: StepLimits, loaded: Memory) -> int:
         """Run the largest work, which also compiles every kernel. Gives its memory in bytes."""
         settings, tower = self.settings, self.model.tower
         # No context outgrows the cache, and the model's own may be too long even to profile.
         room = settings.kv_cache_memory_bytes or self._allowance(loaded) - loaded.held
         context = settings.max_model_len or self.model.spec.max_positions
-        context = min(context, max(settings.block_size, room // self.model.keeps.token_bytes))
-        self.model.allocate(Room(1, settings.block_size, slots=1))
+        context = min(context, max(settings.block_size, room // self.model.footprint.token_bytes))
+        self.model.allocate(CacheSize(1, settings.block_size, slots=1))
         self._capture(limits.logit_rows, context, verify=False)
         images = tower and self._hold_images(tower, limits.encoder_cache_tokens)
         # Only the reference's attention takes memory that grows with the context.
@@ -218,7 +218,7 @@ class GpuRunner(ModelRunner):
         if self._eager:
             self.cuda.release()
 
-    def _too_large(self, limits: Limits, loaded: Memory, working: str) -> UsageError:
+    def _too_large(self, limits: StepLimits, loaded: Memory, working: str) -> UsageError:
         return UsageError(
             f"not enough GPU memory: the GPU has {size(loaded.total)}, of which this server may "
             f"use {size(self._allowance(loaded))}; the weights take {size(loaded.held)} and the "

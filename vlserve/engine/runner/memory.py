@@ -33,7 +33,7 @@ HEADROOM = 192 * MIB
 
 
 @dataclass(frozen=True)
-class Limits:
+class StepLimits:
     """The most work in one step. The fields are those of `Capacity`."""
 
     max_num_batched_tokens: int
@@ -58,25 +58,27 @@ class CacheBudget:
 
 def step_limits(
     settings: Settings, model: Model, tokens: int, encoder_budget: int, encoder_cache_tokens: int
-) -> Limits:
+) -> StepLimits:
     """A device's defaults, under the flags. Every running sequence must fit in a step."""
     tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs)
     seqs = min(settings.max_num_seqs, tokens)
     if model.tower is None:
-        return Limits(tokens, seqs, 0, 1)
-    return Limits(tokens, seqs, encoder_cache_tokens, encoder_budget)
+        return StepLimits(tokens, seqs, 0, 1)
+    return StepLimits(tokens, seqs, encoder_cache_tokens, encoder_budget)
 
 
-def with_drafts(limits: Limits, settings: Settings, model: Model, rows: int, cost: float) -> Limits:
+def with_drafts(
+    limits: StepLimits, settings: Settings, model: Model, rows: int, cost: float
+) -> StepLimits:
     """A recurrent state cannot be taken back, so a model with one does not speculate."""
-    if not settings.speculative_decoding or model.keeps.state_bytes:
+    if not settings.speculative_decoding or model.footprint.state_bytes:
         return limits
     if (experts := model.spec.experts) is not None:
         cost = max(cost, (1 - experts.chosen / experts.count) / 2)  # a row reads experts of its own
     return replace(limits, draft_rows=min(rows, limits.max_num_batched_tokens), row_cost=cost)
 
 
-def cpu_limits(settings: Settings, model: Model, free: int) -> Limits:
+def cpu_limits(settings: Settings, model: Model, free: int) -> StepLimits:
     flops = 2 * model.parameters * model.ranks.size  # ranks share the cores
     tokens = min(max(2 ** round(math.log2(CPU_STEP_FLOPS / flops)), 64), 2048)
     if (experts := model.spec.experts) is not None:
@@ -127,7 +129,7 @@ def image_bytes(model: Model, encoder_cache_tokens: int) -> int:
     return 4 * (encoder_cache_tokens * embedding + largest + slab)
 
 
-def step_bytes(model: Model, limits: Limits, context: int) -> int:
+def step_bytes(model: Model, limits: StepLimits, context: int) -> int:
     """The largest step's activations, one context gathered from the cache, and the sampler."""
     spec = model.spec
     heads = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
@@ -142,13 +144,15 @@ def step_bytes(model: Model, limits: Limits, context: int) -> int:
     return limits.max_num_batched_tokens * token + gathered + sampler
 
 
-def cpu_cache_budget(settings: Settings, model: Model, limits: Limits, free: int) -> CacheBudget:
+def cpu_cache_budget(
+    settings: Settings, model: Model, limits: StepLimits, free: int
+) -> CacheBudget:
     """By default, half of what is left at most: the front end and its queue share this memory."""
     context = settings.max_model_len or model.spec.max_positions
-    context = min(context, model.spec.max_positions, free // model.keeps.token_bytes)
+    context = min(context, model.spec.max_positions, free // model.footprint.token_bytes)
     working = step_bytes(model, limits, context) + image_bytes(model, limits.encoder_cache_tokens)
     spare = free - working - HEADROOM
-    if spare < settings.block_size * model.keeps.token_bytes:
+    if spare < settings.block_size * model.footprint.token_bytes:
         raise UsageError(
             f"not enough memory: {size(free)} is free beside the weights, and the largest step "
             f"needs {size(working + HEADROOM)}; lower --max-num-seqs ({limits.max_num_seqs}) or "
@@ -160,8 +164,8 @@ def cpu_cache_budget(settings: Settings, model: Model, limits: Limits, free: int
 
 
 def size_states(
-    settings: Settings, state_bytes: int, limits: Limits, budget: CacheBudget
-) -> tuple[int, Limits, CacheBudget]:
+    settings: Settings, state_bytes: int, limits: StepLimits, budget: CacheBudget
+) -> tuple[int, StepLimits, CacheBudget]:
     """Slots for recurrent states, the limits that they allow, and what is left for the KV cache.
 
     States take a third of the memory at most. Snapshots are of use only while their blocks are
@@ -202,7 +206,8 @@ def size_cache(
             raise UsageError("not enough memory: none is left for the KV cache")
     elif block_bytes <= asked <= budget.most:
         blocks = asked // block_bytes
-        if settings.max_model_len and context_blocks * block_bytes <= asked * SCALES_ALLOWANCE:
+        allowed = min(asked * SCALES_ALLOWANCE, budget.most)
+        if settings.max_model_len and context_blocks * block_bytes <= allowed:
             blocks = max(blocks, context_blocks)
     else:
         raise UsageError(

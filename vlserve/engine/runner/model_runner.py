@@ -16,14 +16,14 @@ from vlserve.config import Settings
 from vlserve.engine.runner import memory
 from vlserve.engine.runner.embeddings import Embeddings, Work
 from vlserve.engine.runner.inputs import Inputs, lay_out
-from vlserve.engine.runner.memory import CacheBudget, Limits
+from vlserve.engine.runner.memory import CacheBudget, StepLimits
 from vlserve.engine.sampling.grammar import Grammars
 from vlserve.engine.sampling.sampler import Drawn, Sampler, read_samples
 from vlserve.engine.sampling.scores import Scored, keep, score
 from vlserve.engine.sampling.turn import Turn
 from vlserve.engine.sequence import SequenceState
 from vlserve.kernels.interface import Batch
-from vlserve.layers.layer import Room
+from vlserve.layers.layer import CacheSize
 from vlserve.messages import Capacity, Chunk, Sample, Step
 from vlserve.models.interface import ImageRows, Model, Output
 from vlserve.resources import available_memory
@@ -32,7 +32,7 @@ from vlserve.types import Prompt, SamplingParams
 
 ALLOCATION_FAILURES = ("DefaultCPUAllocator", "std::bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
 
-Sizes = TypeVar("Sizes", Limits, CacheBudget)
+Sizes = TypeVar("Sizes", StepLimits, CacheBudget)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class ModelRunner:
         self.kernels, self.ranks = model.kernels, model.ranks
         self.sequences: dict[int, SequenceState] = {}
         self.results: deque[list[Sample]] = deque()
-        limits, (token_bytes, state_bytes) = self._agree(self.limits), model.keeps
+        limits, (token_bytes, state_bytes) = self._agree(self.limits), model.footprint
         if model.tower is not None:
             tokens = memory.longest_pass(model.tower, limits.encoder_cache_tokens)
             self.embeddings = Embeddings(model.tower, tokens)
@@ -77,7 +77,7 @@ class ModelRunner:
         blocks, context = memory.size_cache(
             settings, checkpoint.text.max_positions, token_bytes, budget, limits.max_num_seqs
         )
-        self.model.allocate(Room(blocks, settings.block_size, slots))
+        self.model.allocate(CacheSize(blocks, settings.block_size, slots))
         self.capacity = Capacity(
             num_blocks=blocks,
             block_size=settings.block_size,
@@ -89,10 +89,10 @@ class ModelRunner:
             **dataclasses.asdict(limits),
         )
 
-    def limits(self) -> Limits:
+    def limits(self) -> StepLimits:
         return memory.cpu_limits(self.settings, self.model, self._free_memory())
 
-    def cache_budget(self, limits: Limits) -> CacheBudget:
+    def cache_budget(self, limits: StepLimits) -> CacheBudget:
         """Called once the weights are loaded, and before the KV cache exists."""
         return memory.cpu_cache_budget(self.settings, self.model, limits, self._free_memory())
 

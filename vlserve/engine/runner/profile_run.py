@@ -5,7 +5,7 @@ import math
 from msgspec import structs
 from torch import Tensor
 
-from vlserve.engine.runner.memory import Limits, longest_span
+from vlserve.engine.runner.memory import StepLimits, longest_span
 from vlserve.messages import Chunk, StateSlots
 from vlserve.models.tower import Encoding, Tower
 from vlserve.types import Grid, Pixels, Prompt, SamplingParams
@@ -39,7 +39,7 @@ def encode_largest(tower: Tower, tokens: int) -> tuple[Encoding, Tensor]:
 
 
 def largest_step(
-    limits: Limits, block_size: int, context: int
+    limits: StepLimits, block_size: int, context: int
 ) -> list[tuple[Chunk, Prompt, SamplingParams]]:
     """A full batch in which every sequence samples. The first holds at least `context` tokens.
 

@@ -62,7 +62,7 @@ class Bans:
         if grammar is not None:
             mask = mask & grammar
         mask = _without(mask, self._words.banned(self._output))
-        if mask is not self._everything and not mask.any():
+        if mask is not self._everything and not np.count_nonzero(mask):
             return None
         if self._thinking and (end := self._thinking.forced(self._output)):
             narrower = _only(mask, end)
