@@ -4,8 +4,6 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -20,7 +18,7 @@ from replay.crash.script import Script
 from replay.crash.worker import Began, Ended, Event, NonFinite, Reached, Stuck
 from vlserve import stack_dump
 from vlserve.channel import Channel
-from vlserve.children import describe_exit, import_path
+from vlserve.children import describe_exit, start_child
 from vlserve.config import Settings
 from vlserve.errors import UsageError
 from vlserve.messages import Capacity, Crashed, FaultKind, Ready, Refused, Start
@@ -40,14 +38,8 @@ class _Child:
         ours, theirs = socket.socketpair()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
         fds = (theirs.fileno(), self._stacks.fileno())
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "replay.crash.worker", *map(str, fds)],
-                pass_fds=fds,
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # Standard output is for the result alone.
-                env=os.environ | {"PYTHONPATH": import_path()},
-            )
+        with theirs:  # Standard output is for the result alone.
+            self.process = start_child("replay.crash.worker", fds, stdout=2)
         self.used = False  # a script has run in this very process
         self._channel = Channel[Event](ours, Event)
         self.send(start)

@@ -1,11 +1,10 @@
-"""The process that holds the model: `python -m replay.crash.worker SOCKET_FD STACKS_FD`.
+"""The process that holds the model.
 
 On a CPU, each script runs in a fork of it, which may hang or die at no loss.
 """
 
 import os
 import socket
-import sys
 from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
@@ -16,7 +15,7 @@ from replay.crash.schedule import Playback, Schedule
 from replay.crash.script import Launch, Script
 from vlserve import stack_dump
 from vlserve.channel import Channel
-from vlserve.children import follow_parent
+from vlserve.children import fork_child
 from vlserve.engine.fork import prepare_to_fork
 from vlserve.engine.interface import Runner, load_runner
 from vlserve.engine.reporter import Reporter
@@ -91,10 +90,9 @@ class _Worker(Reporter[Start | Script | Schedule]):
             if not forks:
                 self._play(runner, script)
                 send(Ended(0))
-            elif pid := os.fork():
+            elif pid := fork_child():
                 send(Ended(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
             else:
-                follow_parent()
                 self._play(runner, script)
                 os._exit(0)
 
@@ -108,10 +106,5 @@ class _Worker(Reporter[Start | Script | Schedule]):
 
 
 def main(socket_fd: int, stacks_fd: int) -> NoReturn:
-    follow_parent()
     stack_dump.enable(stacks_fd)
     _Worker(Channel(socket.socket(fileno=socket_fd), Start | Script | Schedule)).run_to_the_end()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))

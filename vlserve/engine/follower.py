@@ -1,14 +1,12 @@
-"""A rank other than 0: `python -m vlserve.engine.follower RANK SOCKET STACKS RENDEZVOUS`."""
+"""The process of a rank other than 0."""
 
 import logging
 import socket
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NoReturn
 
 from vlserve import stack_dump
 from vlserve.channel import ReadAheadChannel
-from vlserve.children import follow_parent
 from vlserve.engine.reporter import Reporter
 from vlserve.logs import setup_logging
 from vlserve.messages import Abort, Start, Step, Submit
@@ -51,13 +49,8 @@ class _Process(Reporter[ToFollower]):
             follow(runner, iter(self._channel.receive, None))
 
 
-def main(rank: int, socket_fd: int, stacks_fd: int, rendezvous: int) -> NoReturn:
-    follow_parent()
+def main(socket_fd: int, stacks_fd: int, rendezvous: int, rank: int) -> NoReturn:
     stack_dump.enable(stacks_fd)
     setup_logging()
     logging.disable(logging.INFO)  # Rank 0 says the same.
     _Process(socket.socket(fileno=socket_fd), rank, rendezvous).run_to_the_end()
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

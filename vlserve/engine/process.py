@@ -1,4 +1,4 @@
-"""The engine's process: `python -m vlserve.engine.process CONTROL_FD STACKS_FD`.
+"""The engine's process.
 
 It does its imports, and then waits on the control socket for the socket of an engine. Once it has
 loaded the model, it stays as a zygote if it can: each engine is then a fork of it, whose exit code
@@ -9,13 +9,12 @@ import contextlib
 import gc
 import os
 import socket
-import sys
 from pathlib import Path
 from typing import NoReturn
 
 from vlserve import stack_dump
 from vlserve.channel import Channel, ReadAheadChannel
-from vlserve.children import die_with_parent, follow_parent
+from vlserve.children import fork_child
 from vlserve.engine.core import Engine
 from vlserve.engine.fork import prepare_to_fork
 from vlserve.engine.interface import Runner, import_loader, load_runner
@@ -45,7 +44,7 @@ class _Process(Reporter[ToEngine]):
         """Returns in each engine, and in this process itself if the system refuses it a fork."""
         while True:
             try:
-                if not (pid := os.fork()):
+                if not (pid := fork_child()):
                     break
             except OSError:  # Strict overcommit counts the shared weights twice.
                 return
@@ -57,7 +56,6 @@ class _Process(Reporter[ToEngine]):
             self._control.sendall(b"%d" % code)
             self._channel = Channel(self._next_socket(), ToEngine)
             os.waitpid(pid, 0)
-        die_with_parent()
         self._control.close()
         with contextlib.suppress(OSError):
             score = Path("/proc/self/oom_score_adj")
@@ -82,13 +80,8 @@ class _Process(Reporter[ToEngine]):
 
 
 def main(control_fd: int, stacks_fd: int) -> NoReturn:
-    follow_parent()
     stack_dump.enable(stacks_fd)
     setup_logging()
     with contextlib.suppress(Exception):  # It fails again in `load_runner`, and is reported then.
         import_loader()
     _Process(socket.socket(fileno=control_fd)).run_to_the_end()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))

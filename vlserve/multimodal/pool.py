@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
@@ -13,7 +12,7 @@ import msgspec
 import psutil
 
 from vlserve.channel import AsyncChannel
-from vlserve.children import import_path
+from vlserve.children import start_child
 from vlserve.errors import unavailable
 from vlserve.multimodal import jobs
 from vlserve.multimodal.jobs import BadMedia, Job, Piece, Reply
@@ -44,13 +43,11 @@ class _Worker:
         self._channel = AsyncChannel[Reply](ours, Reply, _LONGEST_REPLY)
         # Decoders parse hostile files, so they get no keys or tokens from the environment.
         environment = {k: v for k, v in os.environ.items() if k.startswith(("PYTHON", "LD_"))}
-        environment |= {"PYTHONPATH": import_path(), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "vlserve.multimodal.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=environment,
-                stdin=subprocess.DEVNULL,
+            self.process = start_child(
+                "vlserve.multimodal.worker",
+                [theirs.fileno()],
+                env=environment | {"OPENBLAS_NUM_THREADS": "1"},
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )

@@ -3,11 +3,9 @@
 import os
 import resource
 import socket
-import sys
 from contextlib import suppress
 
 from vlserve.channel import Channel
-from vlserve.children import follow_parent
 from vlserve.multimodal import decoders, jobs, limits
 from vlserve.multimodal.jobs import Job
 from vlserve.multimodal.work import Work
@@ -23,18 +21,13 @@ def _confine() -> None:
         file.write("1000")  # of the server's processes, this one is the cheapest to lose
 
 
-def main() -> None:
-    follow_parent()
+def main(socket_fd: int) -> None:
     _confine()
     decoders.configure()
     work = Work()
-    with socket.socket(fileno=int(sys.argv[1])) as connection, suppress(ConnectionError):
+    with socket.socket(fileno=socket_fd) as connection, suppress(ConnectionError):
         channel = Channel[Job](connection, Job)
         channel.send(jobs.Done())
         while True:
             for reply in work.answer(channel.receive(), channel.receive_bytes()):
                 channel.send(reply)
-
-
-if __name__ == "__main__":
-    main()

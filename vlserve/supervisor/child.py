@@ -5,15 +5,13 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 
 import psutil
 
 from vlserve import stack_dump
 from vlserve.channel import CallbackChannel
-from vlserve.children import describe_exit, has_exited, import_path, is_frozen, shielded
+from vlserve.children import describe_exit, has_exited, is_frozen, start_child
 from vlserve.messages import FromEngine
 
 EXIT_WAIT = 10.0
@@ -52,14 +50,8 @@ class _Zygote:
         self.control.setblocking(False)
         self.stacks = stack_dump.new_file()
         fds = (theirs.fileno(), self.stacks.fileno())
-        with theirs, shielded():
-            # -P: a `vlserve` folder in the working directory must not stand in for this package.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "vlserve.engine.process", *map(str, fds)],
-                pass_fds=fds,
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": import_path()},
-            )
+        with theirs:
+            self.process = start_child("vlserve.engine.process", fds)
 
     @property
     def exited(self) -> bool:

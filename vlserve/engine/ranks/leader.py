@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -14,7 +13,7 @@ from msgspec import Struct, structs
 
 from vlserve import stack_dump
 from vlserve.channel import Channel
-from vlserve.children import describe_exit, import_path, is_frozen, shielded
+from vlserve.children import describe_exit, is_frozen, start_child
 from vlserve.config import Settings
 from vlserve.engine.interface import RankFailed, Runner
 from vlserve.engine.ranks.group import connect, first_cause
@@ -114,13 +113,8 @@ class _Follower:
         self._stacks = os.memfd_create("stacks")
         ours, theirs = socket.socketpair()
         fds = (theirs.fileno(), self._stacks, rendezvous)
-        with theirs, shielded():
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "vlserve.engine.follower", *map(str, (rank, *fds))],
-                pass_fds=fds,
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": import_path()},
-            )
+        with theirs:
+            self._process = start_child("vlserve.engine.follower", fds, rank)
         self.channel = Channel[FromFollower](ours, FromFollower)
         threading.Thread(target=self._watch, name=self._name, daemon=True).start()
         self.channel.send(start)

@@ -2,11 +2,9 @@
 
 import contextlib
 import itertools
-import os
 import select
 import socket
 import subprocess
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ import psutil
 from msgspec import Struct
 
 from vlserve.channel import Channel
-from vlserve.children import import_path, shielded
+from vlserve.children import start_child
 from vlserve.config import GIB
 from vlserve.engine.sequence import SequenceState
 from vlserve.spec import Checkpoint
@@ -73,13 +71,8 @@ class MaskWorker:
     def __init__(self, checkpoint: Checkpoint, tick: Callable[[], None]) -> None:
         self._tick = tick
         ours, theirs = socket.socketpair()
-        with theirs, shielded():
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.mask_worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": import_path()},
-            )
+        with theirs:
+            self._process = start_child(f"{__package__}.mask_worker", [theirs.fileno()])
         weakref.finalize(self, _end, self._process, ours)
         self._channel = Channel[Done](ours, Done)
         self._channel.send(checkpoint)

@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 import socket
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from llguidance import LLMatcher, LLTokenizer
 from msgspec import msgpack
 
 from vlserve.channel import Channel
-from vlserve.children import follow_parent
+from vlserve.children import fork_child
 from vlserve.engine.sampling.mask_client import MEMORY, Answer, Done, Fork, Order, Reap, Reply
 from vlserve.prompt.tokenizer import Tokenizer
 from vlserve.spec import Checkpoint
@@ -73,8 +72,12 @@ class Matcher:
         return None if matcher.is_error() or mask == bytes(self._width) else mask
 
 
-def main(control: Channel[Fork | Reap]) -> NoReturn:
-    follow_parent()
+def main(control_fd: int) -> None:
+    with contextlib.suppress(ConnectionError):
+        _fork_on_request(Channel(socket.socket(fileno=control_fd), Fork | Reap))
+
+
+def _fork_on_request(control: Channel[Fork | Reap]) -> NoReturn:
     checkpoint = msgpack.decode(control.receive_bytes(), type=Checkpoint)
     tokenizer = _tokenizer(checkpoint)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -90,9 +93,8 @@ def main(control: Channel[Fork | Reap]) -> NoReturn:
             control.send(Done(os.waitstatus_to_exitcode(os.waitpid(message.pid, 0)[1])))
             continue
         with socket.socket(fileno=socket.recv_fds(control.socket, 1, 1)[1][0]) as sock:
-            if not (pid := os.fork()):
+            if not (pid := fork_child()):
                 control.socket.close()
-                follow_parent()
                 _serve(Channel(sock, Order), tokenizer, checkpoint.text.vocab_size)
         control.send(Done(pid))
 
@@ -125,8 +127,3 @@ def _tokenizer(checkpoint: Checkpoint) -> LLTokenizer:
     unknown = range(tokenizer.get_vocab_size(), max(stops, default=0) + 1)
     tokenizer.add_special_tokens([f"<|undeclared {token}|>" for token in unknown])
     return LLTokenizer(tokenizer.to_str(), eos_token=stops or None)
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(ConnectionError):
-        main(Channel(socket.socket(fileno=int(sys.argv[1])), Fork | Reap))
