@@ -30,15 +30,29 @@ MULTIPLY(avx512_bfloat16, BFLOAT16_512)
 MULTIPLY(avx512_int16, INT16_512)
 MULTIPLY(avx512_int8, INT8_512)
 
-extern "C" void read_memory(int threads, const __m256i* data, int64_t bytes, int prefetch) {
+// Each thread reads its share as this many streams, abreast.
+template <int STREAMS, bool PREFETCH>
+void read_streams(int threads, const __m256i* data, int64_t bytes) {
+    // The streams do not start a power of two apart, where they would contend for a cache's sets.
+    int64_t length = bytes / 32 / STREAMS - 34;
 #pragma omp parallel num_threads(threads)
     {
         __m256i sum = {};
 #pragma omp for schedule(static)
-        for (int64_t i = 0; i < bytes / 32; i += 2) {
-            if (prefetch) __builtin_prefetch(data + i + 128);
-            sum ^= data[i] ^ data[i + 1];
+        for (int64_t i = 0; i < length; i += 2) {
+#pragma GCC unroll 4
+            for (int stream = 0; stream < STREAMS; stream++) {
+                const __m256i* at = data + stream * length + i;
+                if (PREFETCH) __builtin_prefetch(at + 128);
+                sum ^= at[0] ^ at[1];
+            }
         }
         asm volatile("" ::"x"(sum));
     }
+}
+
+extern "C" void read_memory(int threads, const __m256i* data, int64_t bytes, int way) {
+    constexpr decltype(&read_streams<1, false>) ways[] = {
+        read_streams<1, false>, read_streams<1, true>, read_streams<4, false>};
+    ways[way](threads, data, bytes);
 }

@@ -50,10 +50,10 @@ class Limits:
         return operations / seconds(partial(loop, self.threads, ctypes.c_int64(ROUNDS)))
 
     def bandwidth(self) -> float:
-        """Bytes read a second, with prefetch instructions or without, whichever is faster."""
+        """Bytes read a second, in the fastest way: one stream, one with prefetches, or four."""
         data, size = ctypes.c_void_p(self._data.data_ptr()), ctypes.c_int64(READ_BYTES)
         read = partial(self._library.read_memory, self.threads, data, size)
-        return READ_BYTES / min(seconds(partial(read, prefetch)) for prefetch in (0, 1))
+        return READ_BYTES / min(seconds(partial(read, way)) for way in range(3))
 
 
 def main() -> None:

@@ -101,12 +101,13 @@ private:
         Linear first = all;
         first.outputs /= total;
         Packed packed(first);
-        worker.phase(int64_t(most_groups) * packed.panels, [&](int task) {
-            const Group& group = groups[task / packed.panels];
+        int parts = count_parts(first, tokens, 1);  // no expert has more rows than that
+        worker.phase(int64_t(most_groups) * parts, [&](int task) {
+            const Group& group = groups[task / parts];
             Linear linear = first;
             linear.data += group.expert * packed.bytes();
             for (int row = 0; row < group.rows; row += BLOCK_ROWS) {
-                multiplier.multiply(worker, linear, task % packed.panels, group.first + row,
+                multiplier.multiply(worker, linear, {task % parts, parts}, group.first + row,
                                     std::min(BLOCK_ROWS, group.rows - row), output);
             }
         });

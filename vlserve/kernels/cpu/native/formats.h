@@ -45,16 +45,20 @@ struct UpperHalves {
     }
 };
 
-// Int16 values of 12 bits. The fourth vector lives in the low four bits of the other three.
+// Int16 values of 12 bits. The fourth vector lives in the low four bits of the other three. Those
+// bits also cancel whatever is shifted over them, so reading it needs no masks.
 struct TwelveBits {
     static constexpr int VECTORS = 3;
     static Words get(const Words* words, int i) {
         const Shorts* p = reinterpret_cast<const Shorts*>(words);
-        return Words(i < 3 ? p[i] >> 4 : p[0] << 12 >> 4 | (p[1] << 4 & 0xf0) | (p[2] & 0xf));
+        return Words((i < 3 ? p[i] : p[0] << 4 ^ p[1] << 8 ^ p[2] << 12) >> 4);
     }
     static void put(Words* p, const Words* w) {
-        for (int i : {0, 1, 2})
-            p[i] = Words(Shorts(w[i]) << 4 | (Shorts(w[3]) >> (8 - 4 * i) & 0xf));
+        Shorts rest = Shorts(w[3]);
+        for (int i : {0, 1, 2}) {
+            p[i] = Words(Shorts(w[i]) << 4 | (rest & 0xf));
+            rest = (rest ^ Shorts(p[i])) >> 4;
+        }
     }
 };
 

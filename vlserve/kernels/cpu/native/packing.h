@@ -123,7 +123,7 @@ float pack_floats(const Source& source, const Linear& linear, int64_t from, int 
     return W::MIXED ? step / mix_length(padded) : step;
 }
 
-// It also writes the column's factors, where the panel's `weights` have room for them. With `error`,
+// It also writes the column's factors, where the panel's `weights` have room. With `error`,
 // scales become whole numbers of steps, and the row's squared relative error is added to it.
 template <class W>
 float pack_codes(const Source& source, const Linear& linear, int64_t from, int c, float* row,

@@ -5,6 +5,8 @@
 
 constexpr int BLOCK_ROWS = 192;    // rows that meet a panel while it is in cache
 constexpr int PIECE_WORDS = 512;   // steps of a panel that stay in cache for those rows
+constexpr int FEW_ROWS = 12;       // see Turn
+constexpr int STREAMS = 3;         // panels that are read abreast, for up to MOST_ABREAST_ROWS
 
 // Rows go through in runs of this many, which bounds scratch memory and keeps it in cache.
 inline int run_length(int rows, int threads) {
@@ -12,8 +14,9 @@ inline int run_length(int rows, int threads) {
     return round_up(pieces(rows, pieces(rows, most)), TILE_ROWS);
 }
 
-// A piece of a panel is unpacked by the first tile that meets it, as it streams in from memory.
-enum Turn { ONLY_TILE, FIRST_TILE, LATER_TILE };
+// Up to FEW_ROWS, each tile is on its own. With more, the first tile that meets a piece of a panel
+// unpacks it for the later ones, as it streams in from memory.
+enum Turn { LONE_TILE, FIRST_TILE, LATER_TILE };
 
 struct Piece {
     const Words* weights;
@@ -22,6 +25,21 @@ struct Piece {
     const char* ahead;  // which share out fetching the next piece,
     int pace;           // this many bytes a step
 };
+
+// For a tile that takes its weights from memory, and is at the two steps that start at `at`.
+template <class Storage, int ROWS, Turn TURN>
+__attribute__((always_inline)) inline void fetch_weights(const Words* at) {
+    constexpr int BYTES = Storage::VECTORS * sizeof(Words);
+    if constexpr (ROWS <= MOST_ABREAST_ROWS) {
+        fetch<BYTES>(at + NEAR_AHEAD);
+    } else if constexpr (ROWS <= MOST_LEADING_ROWS && !CODE_BITS<Storage>) {
+        fetch<1, 2>(at + FAR_AHEAD / 2);  // for the TLB
+    } else if constexpr (TURN == LONE_TILE && TILE_ROWS < FEW_ROWS) {
+        fetch<BYTES>(at + FAR_AHEAD / 2);  // a small tile has no time for two fetches of a line
+    } else {
+        fetch<BYTES, 2>(at + FAR_AHEAD), fetch<BYTES>(at + NEAR_AHEAD);
+    }
+}
 
 // Adds ROWS rows of `x` times a piece to `total`, or starts it if `fresh`. `x` is
 // [line][TILE_ROWS][LINE].
@@ -47,13 +65,10 @@ __attribute__((noinline)) void multiply_tile(const Piece& piece, const int32_t* 
             ROLLED for (int pair = 0; pair < RUN / 2; pair++, w.advance(), x += 2) {
                 if constexpr (TURN == LATER_TILE) {
                     fetch<1, 2>(ahead += pace), fetch<1, 2>(ahead += pace);
-                } else if constexpr (ROWS <= MOST_LEADING_ROWS && !CODE_BITS<Storage>) {
-                    fetch<1, 2>(w.at + FAR_AHEAD / 2);  // for the TLB
                 } else {
-                    constexpr int BYTES = Storage::VECTORS * sizeof(Words);
-                    fetch<BYTES, 2>(w.at + FAR_AHEAD), fetch<BYTES>(w.at + NEAR_AHEAD);
+                    fetch_weights<Storage, ROWS, TURN>(w.at);
                 }
-                if constexpr (TURN != ONLY_TILE) fetch<2 * TILE_ROWS * 4>(later_rows);
+                if constexpr (TURN != LONE_TILE) fetch<2 * TILE_ROWS * 4>(later_rows);
                 later_rows += 2 * TILE_ROWS;
                 auto read = [&, copy = unpacked](int step, int c) {
                     Words column = w.get(2 * step + c);
@@ -75,14 +90,16 @@ void nibble_tile(const Piece& piece, const int32_t* x, const Groups*, Words* tot
     multiply_nibbles<ROWS>(piece.weights, piece.words, piece.group_words, x, total, fresh);
 }
 
+using Tile = void (*)(const Piece&, const int32_t*, const Groups*, Words*, bool);
+
 template <class Math, class Storage>
-inline auto choose_tile(int rows, Turn turn, bool crossed, bool whole_scales) {
-    decltype(&multiply_tile<Math, Whole, 1, ONLY_TILE, false>) tile;
+inline Tile choose_tile(int rows, Turn turn, bool crossed, bool whole_scales) {
+    Tile tile;
     with_tile<Math>(rows, crossed, [&](auto n, auto c) {
-        tile = turn == ONLY_TILE ? multiply_tile<Math, Storage, n, ONLY_TILE, c>
+        tile = turn == LONE_TILE ? multiply_tile<Math, Storage, n, LONE_TILE, c>
                                  : multiply_tile<Math, Whole, n, LATER_TILE, c>;
         if constexpr (CODE_BITS<Storage> == 4 && n <= MOST_NIBBLE_ROWS && !c) {
-            if (turn == ONLY_TILE && whole_scales) tile = nibble_tile<n>;
+            if (turn == LONE_TILE && whole_scales) tile = nibble_tile<n>;
         }
         if constexpr (n == TILE_ROWS) {
             if (turn == FIRST_TILE) tile = multiply_tile<Math, Storage, n, FIRST_TILE, c>;
@@ -141,6 +158,19 @@ void finish_tile(Words* sums, int rows, bool crossed, const RowScale* scales, co
     }
 }
 
+// The panels of one task. They lie far apart, and the next task has those that follow them, so a
+// thread reads memory in that many long streams.
+struct Part {
+    int first, stride;
+    int operator[](int i) const { return first + i * stride; }
+};
+
+// The number of parts, which is also their stride.
+inline int count_parts(const Linear& linear, int rows, int threads) {
+    int panels = Packed(linear).panels, fewest = round_up(pieces(panels, STREAMS), threads);
+    return rows > MOST_ABREAST_ROWS ? panels : std::min(panels, fewest);
+}
+
 class Multiplier {
 public:
     // For up to `rows` rows, with any of `linears`.
@@ -161,10 +191,11 @@ public:
         worker.phase(rows,
                      [&](int64_t r) { encode(worker, x + r * linear.inputs, r, norm, linear); });
         int block = round_up(pieces(rows, pieces(rows, BLOCK_ROWS)), TILE_ROWS);
-        int panels = Packed(linear).panels;
-        worker.phase(pieces(rows, block) * panels, [&](int task) {
-            int first = task / panels * block;
-            multiply(worker, linear, task % panels, first, std::min(block, rows - first), output);
+        int parts = count_parts(linear, rows, worker.threads);
+        worker.phase(pieces(rows, block) * parts, [&](int task) {
+            int first = task / parts * block;
+            multiply(worker, linear, {task % parts, parts}, first, std::min(block, rows - first),
+                     output);
         });
     }
 
@@ -188,16 +219,47 @@ public:
         });
     }
 
-    // One panel times up to BLOCK_ROWS encoded rows, the first of which starts a tile.
-    void multiply(const Worker& worker, const Linear& linear, int panel, int first, int rows,
+    // A part times up to BLOCK_ROWS encoded rows, the first of which starts a tile.
+    void multiply(const Worker& worker, const Linear& linear, Part part, int first, int rows,
                   const Output& output) const {
+        Packed packed(linear);
         with_weights(linear.format, [&](auto w) {
-            multiply_panel<decltype(w)>(Packed(linear), panel, first, rows, linear, output,
+            if (part[1] < packed.panels)
+                return multiply_abreast<decltype(w)>(packed, part, first, rows, linear, output);
+            multiply_panel<decltype(w)>(packed, part[0], first, rows, linear, output,
                                         panel_copies + worker.id * 2 * PIECE_WORDS);
         });
     }
 
 private:
+    // The panels take turns at one tile of rows, a line or a group of codes at a time.
+    template <class W>
+    void multiply_abreast(const Packed& packed, Part part, int first, int rows,
+                          const Linear& linear, const Output& output) const {
+        using Math = typename W::Math;
+        using Storage = typename W::Storage;
+        const int count = pieces(packed.panels - part.first, part.stride);
+        const int words = std::max(LINE, packed.group_words);
+        Tile tiles[STREAMS];
+        Words totals[STREAMS][2 * TILE_ROWS];
+        for (int i = 0; i < count; i++) {
+            bool whole = CODE_BITS<Storage> == 4 && packed.whole_scales(part[i]);
+            tiles[i] = choose_tile<Math, Storage>(rows, LONE_TILE, false, whole);
+            claim_output(linear, output, first, rows, part[i]);
+        }
+        for (int done = 0; done < packed.words; done += words) {
+            int64_t at = int64_t(first) * packed.words + done * TILE_ROWS;
+            Piece piece{packed.panel(part.first) + packed.header + packed.vectors<Storage>(done),
+                        std::min(words, packed.words - done), packed.group_words};
+            for (int i = 0; i < count; i++, piece.weights += part.stride * packed.panel_vectors)
+                tiles[i](piece, encoded + at, groups + at / GROUP_WORDS, totals[i], done == 0);
+        }
+        for (int i = 0; i < count; i++) {
+            finish_tile<Math::PEAK != 0>(totals[i], rows, false, scales + first,
+                                         packed.panel(part[i]), linear, output, first, part[i]);
+        }
+    }
+
     template <class W>
     void multiply_panel(const Packed& packed, int panel, int first, int rows, const Linear& linear,
                         const Output& output, Words* copy) const {
@@ -219,12 +281,12 @@ private:
                 int64_t at = int64_t(row) * packed.words + done * TILE_ROWS;
                 Words* sums = totals + 2 * (row - first);
                 if (last) claim_output(linear, output, row, count, panel);
-                Turn turn = row > first ? LATER_TILE : later_tiles ? FIRST_TILE : ONLY_TILE;
+                Turn turn = rows <= FEW_ROWS ? LONE_TILE : row > first ? LATER_TILE : FIRST_TILE;
                 bool crossed = Math::CROSSES && should_cross(count);
                 choose_tile<Math, Storage>(count, turn, crossed, whole)(
                     piece, encoded + at, groups + at / GROUP_WORDS, sums, done == 0);
                 if (turn == LATER_TILE) piece.ahead += pace * words;
-                else if (IS_PACKED<Storage>) piece.weights = copy;
+                else if (turn == FIRST_TILE && IS_PACKED<Storage>) piece.weights = copy;
                 if (!last) continue;
                 finish_tile<Math::PEAK != 0>(sums, count, crossed, scales + row, header, linear,
                                              output, row, panel);

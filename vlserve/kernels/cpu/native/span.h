@@ -50,6 +50,22 @@ struct KeyRange {
     int head, start, stop;
 };
 
+// Brings a span's pages into the second cache. It goes through the keys and the values in order and
+// abreast, because memory delivers two such streams faster than one, or than scattered lines.
+struct Fetcher {
+    const int32_t *const *keys, *const *values;
+    int page_words, page = 0, at = 0;
+
+    // A tile that calls this for every two steps fetches a span as long as its own.
+    __attribute__((always_inline)) void advance() {
+        fetch<2 * sizeof(Words), 2>(keys[page] + at);
+        fetch<2 * sizeof(Words), 2>(values[page] + at);
+        if ((at += 2 * LANES) < page_words) return;
+        fetch<1, 2>(keys[page] + at), fetch<1, 2>(values[page] + at);  // their scales, if any
+        at = 0, page = std::min(page + 1, SPAN_PAGES - 1);
+    }
+};
+
 template <class Math>
 class Span {
 public:
@@ -58,9 +74,9 @@ public:
         : dim(dim),
           padded_dim(pages.dim),
           scales_at(pages.scales_at()),
-          length(std::min(SPAN, own.stop - own.start)) {
+          length(std::min(SPAN, own.stop - own.start)),
+          ahead{keys + SPAN_PAGES, values + SPAN_PAGES, scales_at} {
         find_pages(pages, own, 0), find_pages(pages, next, SPAN_PAGES);
-        for (int i = 0; INTEGER && i * PAGE < length; i++) fetch_scales(i);
     }
 
     // Writes a Partial for each row, which means nothing if the row sees no key.
@@ -106,10 +122,6 @@ private:
         }
     }
 
-    __attribute__((always_inline)) void fetch_scales(int page) const {
-        __builtin_prefetch(keys[page] + scales_at), __builtin_prefetch(values[page] + scales_at);
-    }
-
     // Where a vector of keys starts in its page's rows.
     const int32_t* key_lanes(int key) const { return keys[key / PAGE] + key % PAGE; }
 
@@ -152,22 +164,17 @@ private:
     // An integer weight includes its value's step.
     template <int ROWS, bool CROSSED>
     __attribute__((noinline)) void score(const Queries& queries, int count) {
-        constexpr int PAGES = 2 * LANES / PAGE, AHEAD = 2;
         const int end = round_up(dim, 2 * G) / G * PAGE;
         const bool fetching = cold;
+        Fetcher fetcher = ahead;  // in registers
         float query_steps[ROWS];
         for (int r = 0; r < ROWS; r++)
             query_steps[r] = queries.scales[r].scale * score_scale, most[r] = splat(-INFINITY);
         for (int key = 0; key < count; key += 2 * LANES) {
             const int32_t *k[] = {key_lanes(key), key_lanes(key + LANES)}, *q = queries.words;
             Words sums[ROWS][2] = {};
-            const int page = key / PAGE;
             for (int at = 0; at < end; at += 2 * PAGE, q += 2) {
-                UNROLLED for (int p = 0; p < PAGES; p++) {
-                    if (!fetching) break;
-                    fetch<2 * PAGE * 4, 3>(keys[page + p + AHEAD] + at);
-                    fetch<2 * PAGE * 4, 2>(values[page + p] + at);
-                }
+                if (fetching) fetcher.advance();
                 auto read = [&](int step, int c) { return load<Words>(k[c] + at + step * PAGE); };
                 accumulate_two<Math, CROSSED>(sums, read, q, STRIDE);
             }
@@ -192,6 +199,7 @@ private:
                 most[r] = max(most[r], max(x[0], x[1]));
             }
         }
+        ahead = fetcher;
     }
 
     // Turns each row of scores into words of weights in place, and writes its total and its unit.
@@ -236,24 +244,23 @@ private:
 
     template <int ROWS, int COLUMNS, bool CROSSED>
     __attribute__((noinline)) void weigh(const int32_t* const* pages, int count, int first_dim,
-                                         float* partials) const {
+                                         float* partials) {
         const int32_t* weights = reinterpret_cast<const int32_t*>(scores);
         const int width = padded_dim;
         const bool fetching = cold;
+        Fetcher fetcher = ahead;
         Words sums[ROWS][COLUMNS] = {};
         for (int page = 0; page < count; page++) {
             const int32_t* v = pages[page] + first_dim;
-            const int32_t* ahead = keys[SPAN_PAGES + page] + first_dim * PAGE / G;
-            if (INTEGER && fetching && first_dim == 0) fetch_scales(SPAN_PAGES + page);
             ROLLED for (int pair = 0; pair < PAGE / G / 2; pair++, v += 2 * width, weights += 2) {
-                if (fetching) fetch<2 * sizeof sums[0], 2>(ahead);
-                ahead += 2 * COLUMNS * LANES;
+                if (fetching) fetcher.advance();
                 auto read = [&](int step, int c) {
                     return load<Words>(v + step * width + c * LANES);
                 };
                 accumulate_two<Math, CROSSED>(sums, read, weights, STRIDE);
             }
         }
+        ahead = fetcher;
         UNROLLED for (int r = 0; INTEGER && r < ROWS; r++) {
             if constexpr (CROSSED)
                 uncross(sums[r], r, weight_terms[r], value_terms + first_dim / LANES);
@@ -273,6 +280,7 @@ private:
     // This span's pages and, to fetch ahead, the next one's. Entries past a last page repeat it.
     const int32_t *keys[2 * SPAN_PAGES], *values[2 * SPAN_PAGES];
     int dim, padded_dim, scales_at, length;
+    Fetcher ahead;  // of the next span
     float score_scale = LOG2_E / std::sqrt(float(dim));
     bool cold = true;  // no tile has read the span yet
 };
