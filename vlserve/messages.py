@@ -10,7 +10,7 @@ from vlserve.spec import Checkpoint
 from vlserve.types import Prompt, SamplingParams
 
 FinishReason = Literal["stop", "length", "repetition"]
-RowError = Literal["non_finite", "grammar"]
+RowError = Literal["non_finite", "grammar", "grammar_busy"]
 FaultKind = Literal["exception", "death", "hang", "stall", "starvation", "non_finite"]
 # What the engine was doing at a fault: taking in a request, running a step, or neither.
 Phase = Literal["intake", "step", "between"]

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -68,7 +69,7 @@ def test_a_mask_that_would_take_minutes_fails_its_own_sequences_alone(grammars):
     grammars.masks([sound])
     forks, ticks = worker_of(grammars).children(), len(grammars.ticks)
     *guilty, innocent = grammars.masks([*(costly(2) for _ in range(8)), sound])
-    assert guilty == [None] * 8
+    assert guilty == ["grammar"] * 8
     assert len(grammars.ticks) > ticks + 4, "the watchdog would take the wait for a hang"
     assert allowed(innocent) == ["234"]
     assert worker_of(grammars).children() == forks, "the sound grammar had to begin again"
@@ -76,12 +77,37 @@ def test_a_mask_that_would_take_minutes_fails_its_own_sequences_alone(grammars):
 
 def test_a_run_of_costly_grammars_gets_one_pool_and_a_new_sound_one_needs_none(grammars):
     began = time.monotonic()
-    for number in range(5):
-        assert grammars.masks([costly(0, 20_000 + number)]) == [None]
+    errors = [grammars.masks([costly(0, 20_000 + number)]) for number in range(5)]
+    assert errors == [["grammar"]] + [["grammar_busy"]] * 4
     used = sum(worker_of(grammars).cpu_times()[2:4])  # by the forks that have ended
     pool = POOL_SECONDS + POOL_SHARE * (time.monotonic() - began)
     assert POOL_SECONDS < used < pool + 5 * 2 * SAVED_SECONDS
     assert allowed(*grammars.masks([position(CODE)])) == ["01"]
+
+
+def test_a_schema_that_is_slow_to_compile_waits_for_a_drained_pool_and_spends_none(
+    grammars, monkeypatch
+):
+    ask, tries, clock = mask_client.GrammarProcess.ask, [], [0.0]
+
+    def slowly(process, asks, seconds):
+        """Compiling takes 0.6 s, on any machine."""
+        tries.append(seconds)
+        if seconds <= 0.6:
+            os.kill(process._pid, signal.SIGPROF)
+        return mask_client.Reply(ask(process, asks, 60).answers, 0.6)
+
+    monkeypatch.setattr(mask_client.GrammarProcess, "ask", slowly)
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    grammars._pool = grammar._Pool()
+    first, second, third = (position(f"{digit}x") for digit in "123")
+    *served, error = grammars.masks([first, second, third])
+    assert ([allowed(masks) for masks in served], error) == ([["1"], ["2"]], "grammar_busy")
+    for clock[0] in range(1, 10):
+        assert grammars.masks([third]) == ["grammar_busy"]
+    assert len(tries) == 3
+    clock[0] = POOL_SECONDS / POOL_SHARE + 1
+    assert allowed(*grammars.masks([third])) == ["3"]
 
 
 @pytest.mark.parametrize("alone", [False, True])
@@ -101,7 +127,7 @@ def test_a_grammar_that_is_slow_at_every_token_fails_only_if_others_wait(
     state, _, _ = position("0*", "0" * 90)
     if alone:
         grammars.running[:] = [state]
-    served = sum(grammars.masks([(state, index, ())]) != [None] for index in range(90))
+    served = sum(grammars.masks([(state, index, ())]) != ["grammar"] for index in range(90))
     assert served == 90 if alone else 20 < served < 40
 
 
@@ -110,8 +136,8 @@ def test_past_the_bound_on_memory_the_largest_grammar_ends(grammars, monkeypatch
     monkeypatch.setattr(mask_client, "WEIGH_SECONDS", 0)
     large = position("|".join(f"x{n * 7919}y" for n in range(40_000)))
     sound = position(CODE)
-    assert None not in grammars.masks([large, sound])
-    assert [masks is None for masks in grammars.masks([large, sound])] == [True, False]
+    assert "grammar" not in grammars.masks([large, sound])
+    assert [masks == "grammar" for masks in grammars.masks([large, sound])] == [True, False]
 
 
 def test_only_so_many_grammars_stay_compiled_beside_those_in_use(grammars, monkeypatch):

@@ -117,6 +117,11 @@ def test_a_grammar_that_cannot_go_on_is_the_requests_fault_not_the_engines(serve
     assert Stream(server, "[[fault:grammar@2]]").wait().error.code == "invalid_value"
 
 
+def test_a_grammar_that_finds_the_time_for_compiling_used_up_is_told_to_retry(server):
+    error = Stream(server, "[[fault:grammar_busy]]").wait().error
+    assert (error.status_code, error.code) == (429, "overloaded")
+
+
 def test_a_slow_step_that_advances_is_not_a_stall(server):
     before = restarts(server)
     reply = server.client.completions.create(model="any", prompt="[[slow:3]]", max_tokens=1)

@@ -11,6 +11,7 @@ With `@N` it strikes as output token N is drawn; without, in the request's first
     starve          the scheduler passes this request over
     nan             the row reports non-finite logits
     grammar         the row reports that its grammar cannot go on
+    grammar_busy    the row reports that its grammar cannot begin yet
     oom, oom_big    out of memory always, or in steps of over 8 tokens
     pair            an exception when two such requests share a step
 
@@ -121,7 +122,7 @@ class Faulty:
         if "oom" in kinds or ("oom_big" in kinds and sum(c.count for c in step.chunks) > 8):
             raise MemoryError("a planted shortage")
         self.runner.launch(step)
-        errors = {"nan": "non_finite", "grammar": "grammar"}
+        errors = {"nan": "non_finite", "grammar": "grammar", "grammar_busy": "grammar_busy"}
         self.spoilt.append(
             {c.seq: errors[due[c.seq]] for c in step.chunks if due.get(c.seq) in errors}
         )

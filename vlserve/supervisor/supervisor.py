@@ -41,6 +41,7 @@ GRAMMAR_FAILED = (
     "The output constraint could not be followed to its end: it allows no next token, or it takes "
     "more than its share of time or memory. Simplify it."
 )
+GRAMMAR_BUSY = "Other requests have used up the time for compiling schemas. Try again soon."
 
 
 class _GivingUp(Exception):
@@ -315,6 +316,8 @@ class Supervisor:
         for generation, sample in failed:
             if sample.error == "grammar":
                 self._dispatcher.end(generation, invalid(GRAMMAR_FAILED))
+            elif sample.error == "grammar_busy":
+                self._dispatcher.end(generation, ApiError(429, "overloaded", GRAMMAR_BUSY))
             elif _is_canary(generation):
                 generation.cancel()
             else:

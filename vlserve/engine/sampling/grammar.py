@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from vlserve.engine.sampling.mask_client import MEMORY, Answer, GrammarProcess, MaskWorker, Position
 from vlserve.engine.sequence import SequenceState
+from vlserve.messages import RowError
 from vlserve.spec import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,10 @@ class _Pool:
         self._counted_at = now
         return max(0.0, self._seconds)
 
+    @property
+    def full(self) -> bool:
+        return self.left() == POOL_SECONDS
+
     def spend(self, seconds: float) -> None:
         self._seconds -= seconds
 
@@ -80,35 +85,45 @@ class Grammars:
         self._worker: MaskWorker | None = None  # started on first use, to keep it out of restarts
         self._grammars: dict[int, _Grammar] = {}  # the most recently used comes last
         self._refused: TTLCache[int, bool] = TTLCache(MAX_REFUSED, REFUSED_SECONDS)
+        self._deferred: TTLCache[int, bool] = TTLCache(MAX_REFUSED, REFUSED_SECONDS)
         self._pool = _Pool()
 
-    def masks(self, positions: Sequence[Position]) -> list[Masks | None]:
-        """None where the grammar cannot go on."""
+    def masks(self, positions: Sequence[Position]) -> list[Masks | RowError]:
+        """An error stands where the grammar cannot go on, or cannot begin yet."""
         groups: dict[int, list[int]] = {}
         for row, (state, _, _) in enumerate(positions):
             groups.setdefault(_key(state), []).append(row)
         alone = len(groups) == 1 and all(_key(state) in groups for state in self._running)
-        masks: list[Masks | None] = [None] * len(positions)
+        masks: dict[int, Masks | RowError] = {}
         for key, rows in groups.items():
             answers = self._answers(key, [positions[row] for row in rows], alone * ALONE_SECONDS)
-            for row, answer in zip(rows, answers, strict=False):
-                masks[row] = self._read(answer)
+            if isinstance(answers, list):
+                masks.update(zip(rows, map(self._read, answers), strict=True))
+            else:
+                masks.update(dict.fromkeys(rows, answers))
             self._tick()
-        return masks
+        return [masks[row] for row in range(len(positions))]
 
-    def _answers(self, key: int, positions: list[Position], free: float) -> list[Answer]:
-        """There are none if the grammar is refused."""
+    def _answers(self, key: int, positions: list[Position], free: float) -> list[Answer] | RowError:
+        if key in self._refused:
+            return "grammar"
+        # Compiling may take the whole pool. A new grammar that runs out with less is not at fault,
+        # and it is not tried again until it can have all of it.
+        early = key not in self._grammars and not _resumes(positions) and not self._pool.full
+        if early and key in self._deferred:
+            return "grammar_busy"
         for _ in range(2):  # A process that is killed from outside is no fault of its grammar.
-            if key in self._refused:
-                return []
             worker = self._worker = self._worker or MaskWorker(self._checkpoint, self._tick)
             try:
                 return self._ask(worker, key, positions, free)
             except ConnectionError:
                 if self._end(key) not in (None, -signal.SIGKILL):
                     break
+        if early:
+            self._deferred[key] = True
+            return "grammar_busy"
         self._refuse(key, "time or memory")
-        return []
+        return "grammar"
 
     def _ask(
         self, worker: MaskWorker, key: int, positions: list[Position], free: float
@@ -116,7 +131,7 @@ class Grammars:
         if key not in self._grammars:
             self._end_idle()
             self._grammars[key] = _Grammar(worker.fork())
-            if any(index for _, index, _ in positions):  # It resumes, and has paid for compiling.
+            if _resumes(positions):  # It has paid for compiling.
                 free += POOL_SECONDS
         grammar = self._grammars[key] = self._grammars.pop(key)
         asks = grammar.process.catch_up(positions)
@@ -158,11 +173,15 @@ class Grammars:
         log.warning("A grammar cannot go on: it takes more than its share of %s.", resource)
         self._refused[key] = True
 
-    def _read(self, answer: Answer) -> Masks | None:
+    def _read(self, answer: Answer) -> Masks | RowError:
         if not answer.bits:
             log.warning("A grammar cannot go on: %s", answer.error)
-            return None
+            return "grammar"
         return Masks(np.frombuffer(answer.bits, np.uint8).reshape(-1, self._width), answer.forced)
+
+
+def _resumes(positions: list[Position]) -> bool:
+    return any(index for _, index, _ in positions)
 
 
 def _key(state: SequenceState) -> int:

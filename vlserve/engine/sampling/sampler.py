@@ -86,12 +86,14 @@ class Sampler:
         answers = iter(self._grammars.masks([(t.state, t.index, t.draft) for t in parsed]))
         rows: dict[int, Mask] = {}
         for turn in turns:
-            state, masks = turn.state, []
+            state = turn.state
             grammar = None if state.params.grammar is None else next(answers)
-            if grammar or state.params.grammar is None:
-                if (bans := self._bans.get(state)) is None:
-                    bans = self._bans[state] = Bans(state, self._everything)
-                masks = bans.masks(state, turn.index, turn.draft, grammar.bits if grammar else None)
+            if isinstance(grammar, str):
+                turn.draft, turn.error = (), grammar
+                continue
+            if (bans := self._bans.get(state)) is None:
+                bans = self._bans[state] = Bans(state, self._everything)
+            masks = bans.masks(state, turn.index, turn.draft, grammar.bits if grammar else None)
             turn.draft = turn.draft[: max(len(masks) - 1, 0)]
             if not masks:
                 turn.error = "grammar"
