@@ -9,19 +9,23 @@ from tests.support.server import environment
 from vlserve import stack_dump
 from vlserve.journal.stacks import innermost
 
-# Like an engine that hangs while its other thread reads messages.
+# Like a forked engine that hangs while its other thread reads messages.
 HANGS = """
-import sys, threading, time
-from vlserve import stack_dump
+import os, signal, sys, threading, time
+from vlserve import children, stack_dump
 
 def run(depth):
     return [run(depth - 1) for _ in range(2)] if depth else None
 
 def wait_for_ever():
-    print(flush=True)
+    print(os.getpid(), flush=True)
     time.sleep(3600)
 
+# What importing asyncio does, from Python 3.12 on.
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 stack_dump.enable(int(sys.argv[1]))
+if children.fork_child():
+    sys.exit(os.wait())
 threading.Thread(target=run, args=[60], daemon=True).start()
 wait_for_ever()
 """
@@ -32,20 +36,20 @@ def test_every_dump_is_whole_and_shows_the_hung_frame_while_another_thread_runs(
     with stack_dump.new_file() as file:
         fd = file.fileno()
         command = [sys.executable, "-c", HANGS, str(fd)]
-        child = psutil.Popen(command, pass_fds=[fd], stdout=subprocess.PIPE, env=environment())
+        parent = subprocess.Popen(command, pass_fds=[fd], stdout=subprocess.PIPE, env=environment())
         try:
-            child.stdout.readline()
+            child = psutil.Process(int(parent.stdout.readline()))
             for _ in range(100):
                 while frozen and child.status() != psutil.STATUS_STOPPED:
                     child.suspend()
                 stack_dump.request(child.pid)
                 deadline = time.monotonic() + 60
                 while not stack_dump.is_whole(fd):
-                    assert child.poll() is None and time.monotonic() < deadline
+                    assert parent.poll() is None and time.monotonic() < deadline
                     time.sleep(0.0001)
                 stack = stack_dump.take(fd)
                 assert stack.count("File ") == 2 and stack.endswith("in <module>\n")
                 assert innermost(stack).function == "wait_for_ever"
         finally:
-            child.kill()
-            child.communicate()
+            parent.kill()
+            parent.communicate()

@@ -32,6 +32,8 @@ def enable(fd: int) -> None:
     # Python's own handler comes after faulthandler's, and marks the end with the signal's number.
     os.set_blocking(fd, False)
     signal.set_wakeup_fd(fd)
+    # From Python 3.12, asyncio's hook unsets that in a fork. This one runs after it.
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(fd))
     signal.signal(_SIGNAL, lambda *_: None)
     # Reading the stack of another thread while it runs can crash the process in mid-dump.
     faulthandler.register(_SIGNAL, fd, all_threads=False, chain=True)

@@ -17,6 +17,7 @@ inline int run_length(int rows, int threads) {
 // Up to FEW_ROWS, each tile is on its own. With more, the first tile that meets a piece of a panel
 // unpacks it for the later ones, as it streams in from memory.
 enum Turn { LONE_TILE, FIRST_TILE, LATER_TILE };
+static_assert(FEW_ROWS >= TILE_ROWS, "a first tile is a whole one");
 
 struct Piece {
     const Words* weights;
