@@ -157,8 +157,8 @@ class CpuKernels(Kernels):
         return out
 
     def row_sums(self, x: Tensor) -> Tensor:
-        with np.errstate(all="ignore"):  # torch would wake its threads, which takes longer
-            return torch.from_numpy(x.numpy().sum(1))
+        # This takes under half the time of `sum`, and torch would have to wake its threads.
+        return torch.from_numpy(np.einsum("ij->i", x.numpy()))
 
     def mask(self, logits: Tensor, rows: NDArray[np.int32], masks: NDArray[np.uint8]) -> None:
         height, width = logits.shape
