@@ -7,6 +7,7 @@ transformers in float32. transformers in bfloat16 is the yardstick.
 
 import argparse
 import asyncio
+import dataclasses
 import os
 
 import numpy as np
@@ -76,7 +77,7 @@ def vlserve_logits(checkpoint, texts, settings):
     forward, rows, kept = runner.forward, [], []
 
     def keep_every_row(inputs, token_ids):
-        output = forward(inputs, token_ids)
+        output = forward(dataclasses.replace(inputs, first_wanted=0), token_ids)
         rows.append(runner.model.logits(output.hidden))
         return output
 

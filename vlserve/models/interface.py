@@ -24,7 +24,8 @@ class ImageRows(NamedTuple):
 class Output(NamedTuple):
     logits: Tensor  # [sampled rows, vocabulary], float32
     sums: Tensor  # [tokens], float32: finite when the token's last hidden state is
-    hidden: Tensor | None = None  # [tokens, hidden]: those states; a graph's replay keeps none
+    # [tokens, hidden]: those states, from `Batch.first_wanted` on. A graph's replay keeps none.
+    hidden: Tensor | None = None
 
 
 class Model(Protocol):
