@@ -77,6 +77,17 @@ def test_a_stream_that_a_working_engine_keeps_failing_costs_no_restart(vllm, fau
     assert vllm.health()["restarts"] == restarts
 
 
+def test_a_continued_stream_tells_only_the_ids_of_the_clients_prompt(vllm):
+    wait_for(lambda: vllm.health()["status"] == "ok")
+    asking = {"max_tokens": LONG, "stream": True, "extra_body": {"return_token_ids": True}}
+    stream = vllm.client.completions.create(model="m", prompt="Count my ids", **asking)
+    first = next(stream)
+    os.kill(vllm.health()["upstreams"][0]["pid"], signal.SIGKILL)
+    told = [getattr(chunk.choices[0], "prompt_token_ids", None) for chunk in (first, *stream)]
+    assert told == [[0, 0, 0]] + [None] * (LONG - 1)
+    assert len(vllm.engine.bodies("Count my ids")) == 2
+
+
 def test_a_long_prefill_is_no_hang(vllm):
     restarts = vllm.health()["restarts"]
     picture = {"type": "image_url", "image_url": {"url": noise_url(1)}}

@@ -185,7 +185,7 @@ def test_a_serve_config_file_and_the_command_both_join_a_running_ray(tmp_path):
     env = environment(FAKE, **PRIVATE, RAY_AUTH_TOKEN="a" * 64)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    arguments = {"model": str(tiny("llama")), "data_dir": str(tmp_path)}
+    arguments = {"model": str(tiny("llama")), "data_dir": str(tmp_path), "api_key": "secret\n"}
     application = {"import_path": "vlserve.replicas.application:build", "args": arguments}
     config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
     (tmp_path / "serve.yaml").write_text(json.dumps(config))
@@ -197,16 +197,20 @@ def test_a_serve_config_file_and_the_command_both_join_a_running_ray(tmp_path):
             [serve, "run", "--non-blocking", tmp_path / "serve.yaml"], env=env, check=True
         )
 
+        def post(key):
+            body = {"prompt": "[[say:hi]]", "stream": True}
+            url = f"http://127.0.0.1:{port}/v1/completions"
+            headers = {"authorization": f"Bearer {key}"}
+            return httpx.post(url, json=body, headers=headers, trust_env=False, timeout=60)
+
         def answer():
             try:
-                body = {"prompt": "[[say:hi]]", "stream": True}
-                url = f"http://127.0.0.1:{port}/v1/completions"
-                reply = httpx.post(url, json=body, trust_env=False, timeout=60)
-                return reply.status_code == 200 and reply.text
+                return (reply := post("secret")).status_code == 200 and reply.text
             except httpx.TransportError:
                 return None
 
         assert wait_for(answer, 120).endswith("data: [DONE]\n\n")
+        assert post("wrong").status_code == 401
         with Server(tiny("llama"), "--replicas", 1, "--threads", 1, env=env) as joined:
             assert ask(joined, "[[say:joined]]").choices[0].message.content == "joined"
             assert env["RAY_ADDRESS"] in joined.log()

@@ -112,6 +112,8 @@ class Sequence:
             choice["stop_reason" if ARGS.dialect == "vllm" else "matched_stop"] = None
         if self.body.get("return_token_ids") and not role:
             choice["token_ids"] = tokens
+            if not self.chat and self.position == self.start + 1:
+                choice["prompt_token_ids"] = [0] * self.prompt_tokens
         kind = "chat.completion" + ("" if whole else ".chunk") if self.chat else "text_completion"
         reply = {"id": self.id, "object": kind, "created": int(time.time()), "model": MODEL}
         reply["choices"] = [{"index": index, **choice} for index in range(self.body.get("n", 1))]
