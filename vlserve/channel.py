@@ -6,6 +6,7 @@ that an end receives. A lost peer raises `ConnectionError`.
 
 import asyncio
 import contextlib
+import select
 import socket
 import struct
 import threading
@@ -92,8 +93,11 @@ class ReadAheadChannel(Channel[T]):
         return message
 
     def _read_ahead(self) -> None:
+        readable = select.poll()
+        readable.register(self.socket, select.POLLIN)
         try:
             while True:
+                readable.poll()  # In `recv`, Linux would wake it whenever the peer reads.
                 data = self.receive_bytes()
                 self._deliver(self._decoder.decode(data), len(data))
                 del data
