@@ -157,8 +157,18 @@ class CpuKernels(Kernels):
         return out
 
     def row_sums(self, x: Tensor) -> Tensor:
-        # This takes under half the time of `sum`, and torch would have to wake its threads.
-        return torch.from_numpy(np.einsum("ij->i", x.numpy()))
+        return self._reduce_rows("vl_row_sums", x, torch.float32)
+
+    def draw(self, logits: Tensor, knobs: NDArray[np.float64]) -> Tensor:
+        if knobs[:, 0].any():
+            return super().draw(logits, knobs)
+        return self._reduce_rows("vl_argmax", logits, torch.int64)
+
+    def _reduce_rows(self, name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
+        rows, width = x.shape
+        out = torch.empty(rows, dtype=dtype)
+        self._call(name, 0, address(x, rows, width), rows, width, out.data_ptr())
+        return out
 
     def mask(self, logits: Tensor, rows: NDArray[np.int32], masks: NDArray[np.uint8]) -> None:
         height, width = logits.shape

@@ -12,7 +12,7 @@ import torch  # noqa: F401
 
 log = logging.getLogger(__name__)
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 INSTRUCTION_SETS = ("avx512", "avx2")
 FOLDER = Path(__file__).parent / "native"
 LARGEST_HEAD = 256
@@ -115,6 +115,8 @@ SIGNATURES: dict[str, list[type]] = {
     "vl_pack": [Source, Linear],
     "vl_linear": [c_void_p, c_int, Linear, c_int, c_void_p],
     "vl_norm": [c_void_p, c_int, c_int, Norm, c_void_p],
+    "vl_row_sums": [c_void_p, c_int, c_int, c_void_p],
+    "vl_argmax": [c_void_p, c_int, c_int, c_void_p],
     "vl_mask": [c_void_p, c_int, c_void_p, c_int, c_void_p],
     "vl_rotate_and_cache": [c_void_p, Heads, Cache, Batch, c_void_p],
     "vl_paged_attention": [c_void_p, Heads, Cache, Batch, c_void_p],

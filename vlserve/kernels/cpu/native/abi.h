@@ -2,7 +2,7 @@
 #pragma once
 #include <cstdint>
 
-constexpr int ABI_VERSION = 6;
+constexpr int ABI_VERSION = 7;
 
 enum Status { OK, NO_MEMORY, BAD_BATCH };
 enum Format { FLOAT32, FLOAT32_FROM_BFLOAT16, BFLOAT16, INT16, INT8, CODES_4, CODES_8 };

@@ -24,7 +24,11 @@ inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 inline Floats nearest(Floats x) { return _mm256_round_ps(x, _MM_FROUND_NO_EXC); }
 inline Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
-inline Floats permute(Floats x, Words from) { return _mm256_permutevar8x32_ps(x, __m256i(from)); }
+// Lane i takes lane i ^ bit. Fixed shuffles have a fraction of a general one's latency.
+inline Floats swap_lanes(Floats x, int bit) {
+    if (bit == 4) return _mm256_permute2f128_ps(x, x, 1);
+    return bit == 1 ? _mm256_permute_ps(x, 0xb1) : _mm256_permute_ps(x, 0x4e);
+}
 inline Words to_integers(Floats x) { return Words(_mm256_cvtps_epi32(x)); }
 // n less its floor, and x times two to that floor. Together they give 0 for n = -inf.
 inline Floats floor_of_exponent(Floats n) { return _mm256_floor_ps(max(splat(-127), n)); }

@@ -31,7 +31,10 @@ inline Floats fraction(Floats n) {
 }
 inline Floats times_power_of_two(Floats x, Floats n) { return _mm512_scalef_ps(x, n); }
 inline Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
-inline Floats permute(Floats x, Words from) { return _mm512_permutexvar_ps(__m512i(from), x); }
+// Lane i takes lane i ^ bit.
+inline Floats swap_lanes(Floats x, int bit) {
+    return _mm512_permutexvar_ps(__m512i(lane_numbers() ^ bit), x);
+}
 inline Words to_integers(Floats x) { return Words(_mm512_cvtps_epi32(x)); }
 
 inline Floats load_first(const float* p, int n) {

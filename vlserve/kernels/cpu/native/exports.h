@@ -54,6 +54,17 @@ EXPORT int vl_norm(const Context& context, const float* x, int rows, int width, 
     });
 }
 
+EXPORT int vl_row_sums(const Context&, const float* x, int rows, int width, float* out) {
+    for (int r = 0; r < rows; r++, x += width)
+        out[r] = sum_over(width, [&](int64_t i, int left) { return load_first(x + i, left); });
+    return OK;
+}
+
+EXPORT int vl_argmax(const Context&, const float* x, int rows, int width, int64_t* out) {
+    for (int r = 0; r < rows; r++, x += width) out[r] = argmax(x, width);
+    return OK;
+}
+
 EXPORT int vl_mask(const Context&, float* logits, int width, const int32_t* rows, int count,
                    const uint8_t* masks) {
     for (int64_t i = 0; i < count; i++)

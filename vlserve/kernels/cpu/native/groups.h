@@ -22,8 +22,8 @@ struct Groups {
 // In each lane, the length of the group that the lane belongs to in four vectors of numbers.
 inline Floats group_lengths(const Floats* x) {
     Floats squares = fma(x[0], x[0], x[1] * x[1]) + fma(x[2], x[2], x[3] * x[3]);
-    squares += permute(squares, lane_numbers() ^ 1);
-    return square_root(squares + permute(squares, lane_numbers() ^ 4));
+    squares += swap_lanes(squares, 1);
+    return square_root(squares + swap_lanes(squares, 4));
 }
 
 // `step`, or a larger one if a group of these weights would be too long with it.
@@ -47,10 +47,10 @@ inline RowScale encode_groups(const float* row, int padded, float step, int32_t*
         Floats x[4], peak = {};
         UNROLLED for (int i = 0; i < 4; i++) {
             x[i] = load(row + word * 4 + i * LANES) * inverse;
-            Floats pair = x[i] + permute(x[i], lane_numbers() ^ 1);
+            Floats pair = x[i] + swap_lanes(x[i], 1);
             peak = max(peak, max(absolute(x[i]), absolute(pair)));
         }
-        for (int bit : {1, 4}) peak = max(peak, permute(peak, lane_numbers() ^ bit));
+        UNROLLED for (int bit : {1, 4}) peak = max(peak, swap_lanes(peak, bit));
         Floats least = max(group_lengths(x) * (1 / GROUP_LENGTH), peak * (1 / PAIR_PEAK));
         Floats steps = max(nearest(least + 0.5f), splat(1)), shrink = 1 / steps;
         UNROLLED for (int i = 0; i < 4; i++) x[i] *= shrink;
@@ -58,7 +58,7 @@ inline RowScale encode_groups(const float* row, int padded, float step, int32_t*
         Words words = Math::encode(x), excess = {}, whole = to_integers(steps);
         Math::dot(excess, splat_word(Math::WEIGHT_OFFSET), words);
         UNROLLED for (int bit = 1; bit < LANES; bit *= 2)
-            excess = Words(Shorts(excess) + Shorts(permute(Floats(excess), lane_numbers() ^ bit)));
+            excess = Words(Shorts(excess) + Shorts(swap_lanes(Floats(excess), bit)));
         int at = word / LINE * line_stride + word % LINE;
         store(out + at, words);
         groups[at / GROUP_WORDS] = {Words(-Shorts(excess))[0], whole[0] | whole[2] << 16};

@@ -247,6 +247,7 @@ private:
             bool whole = CODE_BITS<Storage> == 4 && packed.whole_scales(part[i]);
             tiles[i] = choose_tile<Math, Storage>(rows, LONE_TILE, false, whole);
             claim_output(linear, output, first, rows, part[i]);
+            fetch<Packed::TERMS * sizeof(Words)>(packed.panel(part[i]));  // its scales and biases
         }
         for (int done = 0; done < packed.words; done += words) {
             int64_t at = int64_t(first) * packed.words + done * TILE_ROWS;

@@ -16,13 +16,13 @@ inline Floats absolute(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 template <class Vector>
 inline auto sum_lanes(Vector x) {
     UNROLLED for (int bit = LANES / 2; bit; bit /= 2)
-        x += Vector(permute(Floats(x), lane_numbers() ^ bit));
+        x += Vector(swap_lanes(Floats(x), bit));
     return x[0];
 }
 
 inline float max_lanes(Floats x) {
     UNROLLED for (int bit = LANES / 2; bit; bit /= 2)
-        x = max(x, permute(x, lane_numbers() ^ bit));
+        x = max(x, swap_lanes(x, bit));
     return x[0];
 }
 
@@ -122,6 +122,24 @@ inline void normalize(const float* x, int n, const Norm& norm, float* out) {
     });
 }
 
+// The first place of the largest number. NaN is passed over.
+inline int argmax(const float* row, int n) {
+    Floats most = splat(-INFINITY);
+    Words starts = {};
+    each_vector(n, [&](int64_t i, int left) {
+        Floats x = load_first(row + i, left);
+        if (left < LANES) x = lane_numbers() < left ? x : most;
+        starts = x > most ? splat_word(i) : starts;
+        most = max(x, most);
+    });
+    const float largest = max_lanes(most);
+    int first = n - 1;
+    for (int lane = 0; lane < LANES; lane++) {
+        if (most[lane] == largest) first = std::min(first, starts[lane] + lane);
+    }
+    return first;
+}
+
 // Minus infinity wherever a bit is clear. The lowest bit comes first.
 inline void mask_row(float* row, int n, const uint8_t* bits) {
     each_vector(n, [&](int64_t i, int left) {
@@ -162,7 +180,7 @@ inline void mix(float* row, int padded) {
             v[i] = load(row + at + i * LANES) * load(&MIX_SIGNS[at % LONGEST_MIX + i * LANES]);
             UNROLLED for (int bit = 1; bit < LANES; bit *= 2) {
                 Floats sign = (lane_numbers() & bit) != 0 ? splat(-1) : splat(1);
-                v[i] = fma(v[i], sign, permute(v[i], lane_numbers() ^ bit));
+                v[i] = fma(v[i], sign, swap_lanes(v[i], bit));
             }
         }
         butterflies(v, HELD, 1);
