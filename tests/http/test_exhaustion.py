@@ -105,9 +105,10 @@ def test_a_whole_reply_counts_towards_the_limit_on_bytes(roomy):
 
 def test_tokens_do_not_pile_up_behind_a_stream_that_is_not_read(roomy):
     body = HEAVY | {"n": 64, "max_tokens": 3000, "stream": True}
+    before = roomy.metric("vllm:generation_tokens_total")
     with raw_post(roomy.url, body, receive_buffer=1024) as unread:
         unread.recv(1)
-        wait_for(lambda: roomy.metric("vllm:num_requests_running") == 64)
+        wait_for(lambda: roomy.metric("vllm:generation_tokens_total") > before)
         wait_for(lambda: roomy.metric("vllm:num_requests_running") == 0, 30)
         unread.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         with unread.makefile("rb") as lines:
