@@ -63,6 +63,13 @@ def test_the_frames_asked_for_are_the_frames_decoded(container, codec):
     assert indices(decoder.decode(data, [0, 7, 7, 29])) == [0, 7, 7, 29]
 
 
+@pytest.mark.parametrize("container", ["avi", "matroska"])
+def test_a_title_need_not_be_utf_8(container):
+    data = video(FRAMES, 10, container, prepare=lambda stream: stream.metadata.update(title="cafX"))
+    assert b"cafX" in data
+    assert decoder.probe(data.replace(b"cafX", "café".encode("latin-1"))).frames == 30
+
+
 def test_an_animated_gif_is_a_video():
     data = encode(FRAMES[0], "GIF", save_all=True, append_images=FRAMES[1:], duration=100)
     assert decoder.probe(data) == Header(96, 64, 30, 10.0)

@@ -74,8 +74,8 @@ def video(frames, fps=10, container="mp4", codec="mpeg4", prepare=None, **option
     file = io.BytesIO()
     with av.open(file, "w", format=container, options=options) as output:
         stream = output.add_stream(codec, rate=Fraction(fps))
-        stream.width, stream.height = frames[0].size
-        stream.pix_fmt = "yuv420p"
+        context = stream.codec_context
+        context.width, context.height, context.pix_fmt = *frames[0].size, "yuv420p"
         if prepare:
             prepare(stream)
         for frame in frames:

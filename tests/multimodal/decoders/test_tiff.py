@@ -42,6 +42,13 @@ def test_every_compression_is_read(compression):
     assert_quarters(tiff(RGB, photometric="rgb", compression=compression))
 
 
+@pytest.mark.parametrize("orientation", STORED_AS)
+def test_a_jpeg_page_comes_out_upright(orientation):
+    stored = np.asarray(quarters().transpose(STORED_AS[orientation]))
+    tags = [(274, "H", 1, orientation)]
+    assert_quarters(tiff(stored, photometric="rgb", compression="jpeg", extratags=tags))
+
+
 def test_a_strip_may_hold_more_than_its_rows_but_not_be_damaged():
     def saved(strip):
         options = {"photometric": "rgb", "compression": "zlib", "rowsperstrip": 64}

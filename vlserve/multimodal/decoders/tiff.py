@@ -110,18 +110,22 @@ def _with_square_pixels(page: TiffPage) -> tuple[int, int]:
 
 def _from_libtiff(data: bytes, page: TiffPage) -> Image.Image:
     try:
-        rgba = imagecodecs.tiff_decode(data, page.index, asrgb=True)
+        pixels = imagecodecs.tiff_decode(data, page.index, asrgb=True)
     except (imagecodecs.TiffError, ValueError):
         kinds = (getattr(value, "name", value) for value in (page.photometric, page.compression))
         raise BadMedia(
             "the TIFF file is damaged or of an unsupported kind "
             "(photometric {}, compression {})".format(*kinds)
         ) from None
-    image = Image.frombuffer("RGBa", rgba.shape[1::-1], rgba, "raw", "RGBa", 0, 1)
-    image = image.convert("RGBA" if page.extrasamples else "RGB")
+    if pixels.shape[2:] == (4,):
+        image = Image.frombuffer("RGBa", pixels.shape[1::-1], pixels, "raw", "RGBa", 0, 1)
+        image = image.convert("RGBA" if page.extrasamples else "RGB")
+        # libtiff does an orientation's flips and not its turn, so the flips are undone.
+        image = upright(image, (_orientation(page) - 1) % 4 + 1)
+    else:  # Later versions of imagecodecs give a JPEG page as it is stored.
+        image = Image.fromarray(pixels)
     image.info["icc_profile"] = page.iccprofile
-    # libtiff does an orientation's flips and not its turn, so the flips are undone.
-    return upright(to_srgb(image), (_orientation(page) - 1) % 4 + 1)
+    return to_srgb(image)
 
 
 def _from_samples(page: TiffPage) -> Image.Image:

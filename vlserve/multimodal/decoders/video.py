@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, cast
 
 import av
 from av.container import InputContainer
@@ -27,6 +28,9 @@ _OPEN = {
     "protocol_whitelist": "none",
 }
 _DECODE = {"max_pixels": str(limits.VIDEO_FRAME_PIXELS)}
+# PyAV 19 accepts tags that are not UTF-8. Python 3.11 gets an earlier one, which must be told to.
+_PYAV = int(av.__version__.partition(".")[0])
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if _PYAV < 19 else {}
 _MISSING_FRAMES = 16  # at the end, beyond which the file is damaged
 _FINEST_RATE = limits.VIDEO_FRAMES / limits.VIDEO_SECONDS
 _SLACK = 0.05  # seconds that a frame may be off its beat: a model is told times in tenths
@@ -72,13 +76,8 @@ def _open(data: bytes) -> InputContainer:
     if not data:
         raise BadMedia("the video is empty")
     try:
-        return av.open(
-            io.BytesIO(data),
-            "r",
-            options=_DECODE,
-            container_options=_OPEN,
-            metadata_errors="ignore",
-        )
+        file = av.open(io.BytesIO(data), "r", options=_DECODE, container_options=_OPEN, **_ANY_TAGS)
+        return cast(InputContainer, file)
     except (av.FFmpegError, OSError, ValueError):
         raise BadMedia(
             "the file is cut short, or is not a video in MP4, MOV, WebM, MKV, AVI, MPEG, FLV, Ogg, "
@@ -91,11 +90,10 @@ def _stream(container: InputContainer) -> VideoStream:
     stream = next((s for s in container.streams.video if not s.disposition & cover), None)
     if stream is None or stream.codec_context is None:
         raise BadMedia("the file has no video stream in a supported codec")
-    if stream.width * stream.height > limits.VIDEO_FRAME_PIXELS:
+    codec = stream.codec_context
+    if codec.width * codec.height > limits.VIDEO_FRAME_PIXELS:
         raise BadMedia(f"a frame has more pixels than the limit of {limits.VIDEO_FRAME_PIXELS:,}")
-    stream.codec_context.options = dict(_DECODE)
-    stream.thread_type = "AUTO"
-    stream.codec_context.thread_count = 2
+    codec.options, codec.thread_type, codec.thread_count = dict(_DECODE), "AUTO", 2
     return stream
 
 
