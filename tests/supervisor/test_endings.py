@@ -7,6 +7,7 @@ import psutil
 
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
+from tests.support.patches import patched
 from tests.support.server import FAKE, FAULTY_FAKE, Server, wait_for
 from vlserve.supervisor.blame import MAX_RESTARTS
 
@@ -33,6 +34,26 @@ def test_an_engine_that_keeps_dying_unprovoked_ends_the_server():
 
 def next_engine(server, old):
     return wait_for(lambda: (pid := server.health()["engine_pid"]) != old and pid)
+
+
+SLOW_TO_CONNECT = """
+import asyncio
+from vlserve.supervisor.child import EngineProcess
+
+async def connect(self, connect=EngineProcess.connect):
+    await connect(self)
+    await asyncio.sleep(0.5)
+
+EngineProcess.connect = connect
+"""
+
+
+def test_a_fork_that_is_ready_before_the_server_has_connected_is_no_fault(tmp_path):
+    with Server(tiny("llama"), runner=FAKE, env=patched(tmp_path, SLOW_TO_CONNECT)) as server:
+        os.kill(server.health()["engine_pid"], signal.SIGKILL)
+        wait_for(lambda: "restarted" in server.log() or "gives up" in server.log())
+        assert server.log().count("Engine fault") == 1
+        assert server.health()["status"] == "ok"
 
 
 def test_kills_and_a_group_signal_during_a_recovery_cost_no_request():

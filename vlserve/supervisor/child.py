@@ -77,14 +77,15 @@ class Launcher:
             self._next = self._next or _Zygote()
 
     async def launch(self, receive: Callable[[FromEngine], None]) -> "EngineProcess":
-        """Raises `OSError` when the machine has no room for a process."""
+        """Raises `OSError` when the machine has no room for a process.
+
+        A fork may speak at once, so nothing is received until the caller calls `connect`.
+        """
         if self._next is not None and self._next.exited:
             await self.discard()
         with self._reserve.spent():
             self._next = self._next or _Zygote()
-            engine = EngineProcess(self._next, self._reserve, receive)
-        await engine.connect()
-        return engine
+            return EngineProcess(self._next, self._reserve, receive)
 
     def started(self, engine: "EngineProcess", pid: int) -> None:
         """An engine has said which process it is."""

@@ -82,6 +82,7 @@ class EngineLink:
     async def start(self, settings: Settings, checkpoint: Checkpoint) -> Capacity | Failure:
         try:
             self._process, self._launched = await self._launcher.launch(self._receive), True
+            await self._process.connect()
         except OSError as error:
             await asyncio.sleep(SHORTAGE_WAIT)
             fault = Fault(kind="death", detail=f"no process could be made ({error.strerror})")
