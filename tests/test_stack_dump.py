@@ -40,6 +40,9 @@ def test_every_dump_is_whole_and_shows_the_hung_frame_while_another_thread_runs(
         try:
             child = psutil.Process(int(parent.stdout.readline()))
             for _ in range(100):
+                # The last dump's handler cannot be asked again until it has returned.
+                while child.status() != psutil.STATUS_SLEEPING:
+                    time.sleep(0.0001)
                 while frozen and child.status() != psutil.STATUS_STOPPED:
                     child.suspend()
                 stack_dump.request(child.pid)

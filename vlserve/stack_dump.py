@@ -6,6 +6,7 @@ The handlers need no interpreter lock, so they also report from inside a stuck k
 import contextlib
 import ctypes
 import faulthandler
+import operator
 import os
 import signal
 import tempfile
@@ -34,7 +35,7 @@ def enable(fd: int) -> None:
     signal.set_wakeup_fd(fd)
     # From Python 3.12, asyncio's hook unsets that in a fork. This one runs after it.
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(fd))
-    signal.signal(_SIGNAL, lambda *_: None)
+    signal.signal(_SIGNAL, operator.is_)  # does nothing, and has no frame to show in a later dump
     # Reading the stack of another thread while it runs can crash the process in mid-dump.
     faulthandler.register(_SIGNAL, fd, all_threads=False, chain=True)
 
