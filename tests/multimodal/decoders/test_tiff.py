@@ -43,10 +43,16 @@ def test_every_compression_is_read(compression):
 
 
 @pytest.mark.parametrize("orientation", STORED_AS)
-def test_a_jpeg_page_comes_out_upright(orientation):
-    stored = np.asarray(quarters().transpose(STORED_AS[orientation]))
-    tags = [(274, "H", 1, orientation)]
-    assert_quarters(tiff(stored, photometric="rgb", compression="jpeg", extratags=tags))
+def test_a_jpeg_page_comes_out_upright_in_any_layout(orientation):
+    stored = quarters().transpose(STORED_AS[orientation])
+    jpeg = {"compression": "jpeg", "extratags": [(274, "H", 1, orientation)]}
+    assert_quarters(tiff(np.asarray(stored), photometric="rgb", **jpeg))
+    planes = np.moveaxis(np.asarray(stored.convert("YCbCr")), -1, 0)
+    layout = {"photometric": "ycbcr", "planarconfig": "separate", "subsampling": (1, 1)}
+    assert_quarters(tiff(planes, **layout, **jpeg))
+    for mode in ("RGB", "RGBA", "YCbCr"):
+        options = {"compression": "jpeg", "tiffinfo": {274: orientation}}
+        assert_quarters(encode(stored.convert(mode), "TIFF", **options))
 
 
 def test_a_strip_may_hold_more_than_its_rows_but_not_be_damaged():

@@ -60,10 +60,9 @@ class Tiff(Document):
         if "PhotometricInterpretation" not in page.tags:  # libtiff's guess
             colour = page.samplesperpixel >= 3
             page.photometric = PHOTOMETRIC.RGB if colour else PHOTOMETRIC.MINISBLACK
-        plain = page.compression in tifffile.TIFF.DECOMPRESSORS and page.photometric in _MODES
-        if plain and page.compression not in _FOR_LIBTIFF:
+        if mode := _mode(page):
             try:
-                return upright(_from_samples(page), _orientation(page))
+                return upright(_from_samples(page, mode), _orientation(page))
             except imagecodecs.DeflateError:
                 # Some writers overfill the last strip. libtiff takes that, but damage as well.
                 for start, length in zip(page.dataoffsets, page.databytecounts, strict=True):
@@ -108,6 +107,16 @@ def _with_square_pixels(page: TiffPage) -> tuple[int, int]:
     return width, height
 
 
+def _mode(page: TiffPage) -> str | None:
+    """Pillow's name for the samples that tifffile gives. None if libtiff must read the page."""
+    if page.compression in _FOR_LIBTIFF or page.compression not in tifffile.TIFF.DECOMPRESSORS:
+        return None
+    if (page.photometric, page.compression) == (PHOTOMETRIC.YCBCR, COMPRESSION.JPEG):
+        # The codec converts the colours only if one stream holds all three and nothing else.
+        return "RGB" if page.shaped[-1] == 3 else "YCbCr"
+    return _MODES.get(page.photometric)
+
+
 def _from_libtiff(data: bytes, page: TiffPage) -> Image.Image:
     try:
         pixels = imagecodecs.tiff_decode(data, page.index, asrgb=True)
@@ -117,21 +126,17 @@ def _from_libtiff(data: bytes, page: TiffPage) -> Image.Image:
             "the TIFF file is damaged or of an unsupported kind "
             "(photometric {}, compression {})".format(*kinds)
         ) from None
-    if pixels.shape[2:] == (4,):
-        image = Image.frombuffer("RGBa", pixels.shape[1::-1], pixels, "raw", "RGBa", 0, 1)
-        image = image.convert("RGBA" if page.extrasamples else "RGB")
-        # libtiff does an orientation's flips and not its turn, so the flips are undone.
-        image = upright(image, (_orientation(page) - 1) % 4 + 1)
-    else:  # Later versions of imagecodecs give a JPEG page as it is stored.
-        image = Image.fromarray(pixels)
+    image = Image.frombuffer("RGBa", pixels.shape[1::-1], pixels, "raw", "RGBa", 0, 1)
+    image = image.convert("RGBA" if page.extrasamples else "RGB")
+    # libtiff does an orientation's flips and not its turn, so the flips are undone.
+    image = upright(image, (_orientation(page) - 1) % 4 + 1)
     image.info["icc_profile"] = page.iccprofile
     return to_srgb(image)
 
 
-def _from_samples(page: TiffPage) -> Image.Image:
+def _from_samples(page: TiffPage, mode: str) -> Image.Image:
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planes, height, width, samples]
     samples = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
-    mode = _MODES[page.photometric]
     bands = Image.getmodebands(mode)
     if samples.shape[-1] < bands:
         raise BadMedia(f"the TIFF file has {samples.shape[-1]} samples a pixel, too few for {mode}")
@@ -163,7 +168,7 @@ def _colour(page: TiffPage, samples: NDArray[Any]) -> NDArray[np.uint8]:
         palette = palette >> 8 if palette.max() > 255 else palette  # some writers store bytes
         return palette.astype(np.uint8).take(samples[..., 0], axis=0, mode="clip")
     # Viewers read signed bytes as unsigned, and Lab's a and b stay in two's complement.
-    if samples.dtype.kind == "i" and (samples.itemsize == 1 or _MODES[page.photometric] == "LAB"):
+    if samples.dtype.kind == "i" and (samples.itemsize == 1 or _mode(page) == "LAB"):
         samples = samples.view(f"u{samples.itemsize}")
     if samples.dtype == np.uint16 and samples.shape[-1] > 1 and _bits(page) == 16:
         colour: NDArray[np.uint8] = (samples >> 8).astype(np.uint8)  # as Pillow has it
