@@ -104,16 +104,22 @@ def test_a_whole_reply_counts_towards_the_limit_on_bytes(roomy):
 
 
 def test_tokens_do_not_pile_up_behind_a_stream_that_is_not_read(roomy):
+    def wide_steps():
+        name = "vllm:iteration_tokens_total"
+        return roomy.metric(f"{name}_count") - roomy.metric(f"{name}_bucket", le="50.0")
+
     body = HEAVY | {"n": 64, "max_tokens": 3000, "stream": True}
-    before = roomy.metric("vllm:generation_tokens_total")
+    steps, failed = wide_steps(), roomy.metric("vlserve:requests_failed_total")
     with raw_post(roomy.url, body, receive_buffer=1024) as unread:
         unread.recv(1)
-        wait_for(lambda: roomy.metric("vllm:generation_tokens_total") > before)
+        wait_for(lambda: wide_steps() > steps)
         wait_for(lambda: roomy.metric("vllm:num_requests_running") == 0, 30)
         unread.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         with unread.makefile("rb") as lines:
             last = next(text for text in lines if text.startswith(b'data: {"error"'))
     assert json.loads(last.removeprefix(b"data: "))["error"]["code"] == "request_stalled"
+    assert roomy.metric("vlserve:requests_failed_total") == failed + 64
+    assert wide_steps() - steps < body["max_tokens"]
 
 
 def test_a_pause_of_all_processes_during_a_decode_fails_no_image(roomy):
