@@ -14,7 +14,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from benchmarks.limits import Limits, seconds
+from benchmarks.limits import OPERATIONS, Limits, seconds
 from tests.support.server import SMOLVLM
 from vlserve.checkpoint import load_checkpoint
 from vlserve.kernels import cpu
@@ -28,7 +28,7 @@ PATCHES, BLOCK_SIZE = 1024, 16
 ARITHMETIC = {
     "avx512:auto": ("int16", "int16"),
     "avx512:int8": ("int8", "int16"),
-    "avx512:bfloat16": ("bfloat16", "int16"),
+    "avx512:bfloat16": ("bfloat16" if "bfloat16" in OPERATIONS["avx512"] else "float32", "int16"),
     "avx512:float32": ("float32", "float32"),
     "avx2:auto": ("int16", "int16"),
     "avx2:int8": ("int8", "int16"),

@@ -20,6 +20,8 @@ OPERATIONS = {
     "avx512": {"float32": 32, "bfloat16": 64, "int16": 64, "int8": 128},
     "avx2": {"float32": 16, "int16": 32, "int8": 64},
 }
+if not torch.cpu.get_capabilities().get("avx512_bf16"):
+    del OPERATIONS["avx512"]["bfloat16"]
 ROUNDS = 2_000_000
 READ_BYTES = 512 << 20
 

@@ -14,11 +14,10 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.limits import seconds
+from benchmarks.limits import OPERATIONS, seconds
 from benchmarks.processes import peak_bytes, process_tree
 from benchmarks.quality import message
 from tests.support.server import SMOLVLM, Server
-from vlserve.kernels import cpu
 from vlserve.resources import usable_cores
 
 QUESTION = "What is in this picture?"
@@ -80,7 +79,7 @@ def medians(rounds):
 
 
 def main():
-    faster = "bfloat16" if "avx512" in cpu.instruction_sets() else "float32"
+    faster = "bfloat16" if "bfloat16" in OPERATIONS["avx512"] else "float32"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-dtype", default=faster, choices=["float32", "bfloat16"])
     parser.add_argument("--repeats", type=int, default=3)

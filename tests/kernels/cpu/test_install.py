@@ -84,7 +84,7 @@ def test_with_no_compiler_the_install_runs_on_torch_and_says_so(sdist, tmp_path)
 def test_every_instruction_set_that_the_processor_has_is_usable():
     """Otherwise a broken build would only make the other tests skip."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512": {"avx512_bf16", "avx512_vnni"}, "avx2": {"avx2", "fma"}}
+    needs = {"avx512": {"avx512bw", "avx512_vnni"}, "avx2": {"avx2", "fma"}}
     assert cpu.instruction_sets() == [name for name in needs if needs[name] <= flags]
 
 

@@ -92,7 +92,9 @@ struct Int8 : Arithmetic<4> {
     }
 };
 
-using Bfloat16Weights = Weights<Float32, UpperHalves>;
-using Int8Weights = Weights<Int8, Whole, 8>;
+template <class F>
+inline auto with_bfloat16(F f) {
+    return f(Weights<Float32, UpperHalves>());
+}
 
 #include "exports.h"

@@ -1,12 +1,11 @@
-// The library for AVX-512 with bfloat16 and VNNI: its primitives, then the shared source.
+// The library for AVX-512 with VNNI: its primitives, then the shared source.
 #include <immintrin.h>
 
 #include <cstdint>
 
-#define CPU_IS_SUPPORTED                                                           \
-    (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&   \
-     __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni") && \
-     __builtin_cpu_supports("avx512bf16"))
+#define CPU_IS_SUPPORTED                                                         \
+    (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && \
+     __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
 
 constexpr int LANES = 16;
 constexpr int TILE_ROWS = 12;  // times two vectors of sums: 24 of the 32 registers
@@ -100,7 +99,11 @@ struct Int8 : Arithmetic<4> {
     }
 };
 
-using Bfloat16Weights = Weights<Bfloat16, Whole>;
-using Int8Weights = Weights<Int8, Whole, 8>;
+// Cascade Lake and Ice Lake have every instruction here but those of Bfloat16.
+template <class F>
+inline auto with_bfloat16(F f) {
+    if (__builtin_cpu_supports("avx512bf16")) return f(Weights<Bfloat16, Whole>());
+    return f(Weights<Float32, UpperHalves>());
+}
 
 #include "exports.h"

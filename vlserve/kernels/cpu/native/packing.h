@@ -16,11 +16,11 @@ inline auto with_weights(int format, F f) {
     switch (format) {
         case FLOAT32: return f(Weights<Float32, Whole>());
         case FLOAT32_FROM_BFLOAT16: return f(Weights<Float32, UpperHalves>());
-        case BFLOAT16: return f(Bfloat16Weights());
+        case BFLOAT16: return with_bfloat16(f);
         case INT16: return f(Weights<Int16, TwelveBits, 12>());
         case CODES_4: return f(Weights<Int16, Codes<4>, 13>());
         case CODES_8: return f(Weights<Int16, Codes<8>, 13>());
-        default: return f(Int8Weights());
+        default: return f(Weights<Int8, Whole, 8>());
     }
 }
 
