@@ -9,10 +9,6 @@
 constexpr int LANES = 8;
 constexpr int TILE_ROWS = 6;  // times two vectors of sums: 12 of the 16 registers
 constexpr bool CAN_CROSS = false;  // crossing.h needs eight more
-constexpr int MOST_LEADING_ROWS = 0;  // see avx512.cpp
-// With so few rows, memory is the limit. A core reads several streams of it up to half again as
-// fast as one.
-constexpr int MOST_ABREAST_ROWS = 4;
 
 #include "vectors.h"
 

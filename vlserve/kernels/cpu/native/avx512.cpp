@@ -10,10 +10,6 @@
 constexpr int LANES = 16;
 constexpr int TILE_ROWS = 12;  // times two vectors of sums: 24 of the 32 registers
 constexpr bool CAN_CROSS = true;  // see crossing.h
-// So few rows ask for weights fast enough to lead the processor's own prefetcher, which then
-// streams up to a third faster than it does when instructions fetch every line.
-constexpr int MOST_LEADING_ROWS = 2;
-constexpr int MOST_ABREAST_ROWS = 0;  // see avx2.cpp; it has not been timed here
 
 #include "vectors.h"
 

@@ -6,7 +6,9 @@
 constexpr int BLOCK_ROWS = 192;    // rows that meet a panel while it is in cache
 constexpr int PIECE_WORDS = 512;   // steps of a panel that stay in cache for those rows
 constexpr int FEW_ROWS = 12;       // see Turn
-constexpr int STREAMS = 3;         // panels that are read abreast, for up to MOST_ABREAST_ROWS
+// With so few rows, memory is the limit. A core reads several streams of it up to half again as
+// fast as one, so that many panels are read abreast.
+constexpr int MOST_ABREAST_ROWS = 4, STREAMS = 3;
 
 // Rows go through in runs of this many, which bounds scratch memory and keeps it in cache.
 inline int run_length(int rows, int threads) {
@@ -33,8 +35,6 @@ __attribute__((always_inline)) inline void fetch_weights(const Words* at) {
     constexpr int BYTES = Storage::VECTORS * sizeof(Words);
     if constexpr (ROWS <= MOST_ABREAST_ROWS) {
         fetch<BYTES>(at + NEAR_AHEAD);
-    } else if constexpr (ROWS <= MOST_LEADING_ROWS && !CODE_BITS<Storage>) {
-        fetch<1, 2>(at + FAR_AHEAD / 2);  // for the TLB
     } else if constexpr (TURN == LONE_TILE && TILE_ROWS < FEW_ROWS) {
         fetch<BYTES>(at + FAR_AHEAD / 2);  // a small tile has no time for two fetches of a line
     } else {
