@@ -85,7 +85,8 @@ class Guard:
             if not named and may_be_rebound(scope, headers):
                 message = (
                     "This server has no API key, so it refuses a public domain name that leads to "
-                    "loopback. Use localhost, set --api-key, or add the name to --allowed-origins."
+                    "loopback. Use localhost, set --api-key, or add this address, as "
+                    "http://NAME:PORT, to --allowed-origins."
                 )
                 return ApiError(403, "origin_not_allowed", message)
         elif not (
