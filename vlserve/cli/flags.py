@@ -77,7 +77,9 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "enforce_eager": Flag(None, "Do not use CUDA graphs."),
         "deterministic": Flag(None, "Give a request the same tokens whatever else is running."),
         "speculative_decoding": Flag(
-            None, "Guess the next tokens and check several in one step. Answers do not change."
+            None,
+            "Guess the next tokens and check several in one step. Answers do not change, apart "
+            "from rounding on a GPU.",
         ),
     },
     "Media": {
