@@ -185,13 +185,17 @@ def _summary(
 
 
 def figures(metric: Metric, timed: Timed, baseline: Timed | None) -> dict[str, Any]:
-    """`ratio` is above 1 where this server is better than the baseline, whatever the unit."""
+    """`ratio` is above 1 where this server is better than the baseline, whatever the unit.
+
+    There is none if either median is 0, as the longest pause is when streams arrive in one piece.
+    """
     samples = [metric.of(replies) for replies in timed.rounds if replies]
     median = statistics.median(samples) if samples else None
     ratio = None
     if baseline and median:
         base = statistics.median(metric.of(replies) for replies in baseline.rounds if replies)
-        ratio = base / median if metric.unit == "s" else median / base
+        if base:
+            ratio = base / median if metric.unit == "s" else median / base
     return {
         "name": metric.name,
         "unit": metric.unit,

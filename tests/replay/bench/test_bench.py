@@ -47,7 +47,11 @@ def test_every_workload_is_timed_on_every_server(servers):
     assert list(found) == ["image", "prompt", "streams-1", "streams-10", "second-turn", "mixed"]
     for first, second in found.values():
         assert first["prompt_tokens"] == second["prompt_tokens"]
-        assert all(len(metric["samples"]) == 2 and metric["ratio"] for metric in second["metrics"])
+        for base, metric in zip(first["metrics"], second["metrics"], strict=True):
+            assert len(metric["samples"]) == 2
+            # The fake model is so quick that each stream may arrive in one piece.
+            unpaused = metric["name"] == "longest pause" and 0 in (base["median"], metric["median"])
+            assert metric["ratio"] is None if unpaused else metric["ratio"] > 0
     assert found["prompt"][0]["prompt_tokens"] == pytest.approx(150, rel=0.4)
     assert found["second-turn"][0]["cached_tokens"] > 64 > found["image"][0]["cached_tokens"]
     assert [metric["name"] for metric in found["mixed"][0]["metrics"]] == ["total", "longest pause"]
@@ -116,6 +120,15 @@ def test_figures_follow_from_the_times():
     for metric in (workloads.FIRST_TOKEN, workloads.PREFILL):
         assert run.figures(metric, run.Timed([[fast]]), run.Timed([[slow]]))["ratio"] == 4
     assert run.percentiles(list(range(1, 201))) == {"p50": 100, "p90": 180, "p99": 198, "max": 200}
+
+
+@pytest.mark.parametrize(
+    ("times", "base_times", "ratio"),
+    [([1, 2], [1, 4], 3), ([1, 1], [1, 4], None), ([1, 2], [4, 4], None), ([1], [4], None)],
+)
+def test_pauses_are_compared_only_if_both_servers_paused(times, base_times, ratio):
+    timed, baseline = (run.Timed([[Reply(times=each)]]) for each in (times, base_times))
+    assert run.figures(workloads.LONGEST_PAUSE, timed, baseline)["ratio"] == ratio
 
 
 def test_pages_end_by_themselves_and_only_scans_lack_the_text_layer():
