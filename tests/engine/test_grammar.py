@@ -156,6 +156,6 @@ def test_a_worker_that_is_killed_from_outside_costs_no_sequence(grammars, fork):
     sound = [position(CODE, "01xyz"), position("ab", "a")]
     grammars.masks(sound)
     worker = worker_of(grammars)
-    for process in worker.children() if fork else [worker, *worker.children()]:
+    for process in worker.children() if fork else [*worker.children(), worker]:
         process.kill()
     assert list(map(allowed, grammars.masks(sound))) == [["234"], ["b"]]

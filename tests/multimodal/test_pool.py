@@ -13,7 +13,7 @@ from tests.support.media import encode, noise
 from vlserve.errors import ApiError
 from vlserve.multimodal import jobs
 from vlserve.multimodal.jobs import BadMedia, Header, Recipe
-from vlserve.multimodal.pool import Pool
+from vlserve.multimodal.pool import Pool, _Worker
 
 DATA = encode(noise())
 # Minutes of honest work, in little memory.
@@ -73,9 +73,15 @@ async def test_an_innocent_job_outlives_its_worker(pool, faults, sent, kind):
     await probe(pool)
     [worker] = pool.workers()
     worker.send_signal(sent)
-    pool._patience = 1
+    usual, pool._patience = pool._patience, 1
+
+    def on_fault(fault):
+        faults.append(fault)
+        pool._patience = usual  # for the next worker, which is sound
+
+    pool._on_fault = on_fault
     await probe(pool)
-    assert faults[0] == kind and not worker.is_running()
+    assert faults == [kind] and not worker.is_running()
 
 
 async def test_a_job_that_kills_two_workers_fails_alone(pool, faults):
@@ -102,11 +108,13 @@ async def test_a_worker_that_cannot_start_is_not_blamed_on_the_file(pool, monkey
     assert caught.value.status == 503
 
 
-async def test_a_job_past_its_time_is_killed(pool, faults):
+async def test_a_job_past_its_time_is_killed(pool, faults, monkeypatch):
     await probe(pool)
+    # With so short a limit, a worker that waits a second for a core would pass for a stuck one.
+    monkeypatch.setattr(_Worker, "cpu_seconds", lambda _: time.monotonic())
     with pytest.raises(BadMedia, match=r"limit of 1\.5 s"):
         await pool.run(ENDLESS, DATA, 1.5)
-    assert faults[-1] == "media_timeout" and not pool.workers()
+    assert faults == ["media_timeout"] and not pool.workers()
 
 
 async def test_a_pause_of_all_processes_is_no_fault(pool, faults):

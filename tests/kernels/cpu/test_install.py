@@ -17,6 +17,7 @@ from vlserve.kernels.cpu import library
 
 BUILDS = (sys.platform, platform.machine()) == ("linux", "x86_64") and shutil.which("c++")
 PACKAGES = ("vlserve", "replay")
+BYTECODE = "__pycache__"  # where other processes' temporary files come and go
 SELECT = """
 import logging, sys, vlserve
 from vlserve.checkpoint import load_checkpoint
@@ -41,7 +42,7 @@ def sdist(tmp_path_factory):
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, folder)
     for package in PACKAGES:
-        shutil.copytree(ROOT / package, folder / package)
+        shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns(BYTECODE))
     python("from setuptools import build_meta; build_meta.build_sdist('dist')", folder)
     return next(folder.glob("dist/*.tar.gz"))
 
@@ -49,7 +50,8 @@ def sdist(tmp_path_factory):
 def files_of(root):
     """What is needed at run time: modules, pages, scripts and templates."""
     paths = [path for package in PACKAGES for path in (root / package).rglob("[!.]*.*")]
-    return {p.relative_to(root) for p in paths if p.suffix not in (".pyc", ".so", ".h", ".cpp")}
+    paths = [path for path in paths if path.parent.name != BYTECODE]
+    return {p.relative_to(root) for p in paths if p.suffix not in (".so", ".h", ".cpp")}
 
 
 def install_and_select(sdist, folder, **env):
