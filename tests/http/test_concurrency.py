@@ -56,17 +56,21 @@ def test_five_chats_from_a_plain_client_run_together_and_reuse_their_turns(tmp_p
 
 def test_ten_requests_with_no_limit_run_together_in_a_cache_of_one_context(tmp_path):
     def ask(number):
-        model = clients[number].models.list().data[0].id if number % 2 else ""
-        return clients[number].chat.completions.create(model=model, messages=question(number))
+        models, completions = resources[number]
+        model = models.list().data[0].id if number % 2 else ""
+        return completions.create(model=model, messages=question(number))
 
     def question(number):
         return user(f"{number}? [[say:{'A' * 150}]]")
 
     steps = StepLog(tmp_path, together=10)
-    flags = ["--kv-cache-memory-bytes", 64 * 4096]
+    # With drafts, an answer takes so few steps that it may end before the last client has asked.
+    flags = ["--kv-cache-memory-bytes", 64 * 4096, "--no-speculative-decoding"]
     with Server(tiny("qwen2_vl"), *flags, runner=LOGGED_FAKE, env=steps.env) as server:
         assert "cache 4,096 tokens, context 4,096" in server.log()
         clients = [openai.OpenAI(base_url=f"{server.url}/v1", api_key="EMPTY") for _ in range(10)]
+        # These are imported on first use, which can deadlock if several threads do it at once.
+        resources = [(client.models, client.chat.completions) for client in clients]
         replies = in_threads(10, ask)
         assert steps.largest()[0] == 10
         for number, reply in enumerate(replies):
@@ -87,7 +91,7 @@ def test_twenty_long_prompts_finish_in_bounded_steps_with_no_flag_tuned(tmp_path
         }
         return events(server.http.post(COMPLETIONS, json=body).text)[-1]["usage"]
 
-    steps = StepLog(tmp_path, together=2)
+    steps = StepLog(tmp_path, together=20)
     with Server(tiny("qwen2_vl"), runner=LOGGED, env=steps.env) as server:
         assert server.health()["status"] == "ok"
         usages = in_threads(20, stream)

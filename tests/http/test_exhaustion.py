@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -24,22 +23,22 @@ from tests.support.server import FAKE, Server, wait_for
 from vlserve.resources import raise_file_limit
 
 CROWD = 1100
+ROOMY = ("--max-queued-bytes", "16M", "--kv-cache-memory-bytes", "64M")
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "object"}}}
 HEAVY = {"messages": user("Go."), "temperature": 1, "logprobs": True, "top_logprobs": 20}
 
 
 @pytest.fixture(scope="module")
 def roomy():
-    flags = ("--max-queued-bytes", "16M", "--kv-cache-memory-bytes", "64M", "--media-timeout", 2)
-    with Server(tiny("qwen2_vl"), *flags, runner=FAKE) as server:
+    with Server(tiny("qwen2_vl"), *ROOMY, "--media-timeout", 4, runner=FAKE) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def cramped():
-    server = Server(tiny("qwen2_vl"), runner=FAKE)
-    psutil.Process(server.pid).rlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    with server:
+def cramped(tmp_path_factory):
+    code = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))"
+    env = patched(tmp_path_factory.mktemp("cramped"), code)
+    with Server(tiny("qwen2_vl"), runner=FAKE, env=env) as server:
         yield server
 
 
@@ -91,16 +90,17 @@ resources.available_memory.__defaults__ = root, root / "own"
         assert server.process.returncode == 2
 
 
-def test_a_whole_reply_counts_towards_the_limit_on_bytes(roomy):
-    fits = roomy.http.post(CHAT, json=HEAVY | {"n": 16, "max_tokens": 200})
-    assert len(fits.content) > 3 << 20
-    assert [len(c["logprobs"]["content"]) for c in fits.json()["choices"]] == [200] * 16
-    # Slowly, or the tokens might pass their own bound before the server has read them.
-    endless = {"messages": user("[[slow:0.003]]"), "n": 16, "max_tokens": 3000}
-    too_large = roomy.http.post(CHAT, json=HEAVY | endless)
-    assert error_of(too_large, 400)["code"] == "reply_too_large"
-    wait_for(lambda: roomy.metric("vllm:num_requests_running") == 0)
-    assert roomy.http.post(CHAT, json={"messages": say("Hi")}).status_code == 200
+def test_a_whole_reply_counts_towards_the_limit_on_bytes(tmp_path):
+    # Unread tokens have a bound of their own, which they pass if the engine outruns the server.
+    env = patched(tmp_path, "from vlserve.supervisor import backlog; backlog.SHARE = 0.01")
+    with Server(tiny("qwen2_vl"), *ROOMY, runner=FAKE, env=env) as server:
+        fits = server.http.post(CHAT, json=HEAVY | {"n": 16, "max_tokens": 200})
+        assert len(fits.content) > 3 << 20
+        assert [len(c["logprobs"]["content"]) for c in fits.json()["choices"]] == [200] * 16
+        too_large = server.http.post(CHAT, json=HEAVY | {"n": 16, "max_tokens": 3000})
+        assert error_of(too_large, 400)["code"] == "reply_too_large"
+        wait_for(lambda: server.metric("vllm:num_requests_running") == 0)
+        assert server.http.post(CHAT, json={"messages": say("Hi")}).status_code == 200
 
 
 def test_tokens_do_not_pile_up_behind_a_stream_that_is_not_read(roomy):
@@ -110,8 +110,12 @@ def test_tokens_do_not_pile_up_behind_a_stream_that_is_not_read(roomy):
 
     body = HEAVY | {"n": 64, "max_tokens": 3000, "stream": True}
     steps, failed = wide_steps(), roomy.metric("vlserve:requests_failed_total")
-    with raw_post(roomy.url, body, receive_buffer=1024) as unread:
+    # Steps are slow until the stream has begun, or it might fail before it has its status.
+    with raw_post(roomy.url, {"messages": user("[[slow:0.1]]")}):
+        wait_for(lambda: roomy.metric("vllm:num_requests_running") == 1)
+        unread = raw_post(roomy.url, body, receive_buffer=1024)
         unread.recv(1)
+    with unread:
         wait_for(lambda: wide_steps() > steps)
         wait_for(lambda: roomy.metric("vllm:num_requests_running") == 0, 30)
         unread.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
@@ -136,7 +140,7 @@ def test_a_pause_of_all_processes_during_a_decode_fails_no_image(roomy):
     with ThreadPoolExecutor() as pool:
         status = pool.submit(ask, 3)
         time.sleep(0.3)
-        for blow, seconds in ((signal.SIGSTOP, 2.5), (signal.SIGCONT, 0)):
+        for blow, seconds in ((signal.SIGSTOP, 4.5), (signal.SIGCONT, 0)):
             for process in everyone:
                 os.kill(process.pid, blow)
             time.sleep(seconds)
@@ -147,10 +151,11 @@ def test_a_pause_of_all_processes_during_a_decode_fails_no_image(roomy):
 def test_a_data_folder_that_vanishes_fails_its_batch_and_keeps_the_next(tmp_path):
     flags = (tiny("llama"), "--data-dir", tmp_path / "data")
     with Server(*flags, runner=FAKE) as server:
-        lines = [line("quick", max_tokens=1), line("slow", "[[slow:0.02]]", max_tokens=100)]
+        lines = [line("quick", max_tokens=1), line("endless", "[[slow:0.1]]")]
         lost = submit(server.client, lines)
         wait(server.client, lost, lambda batch: batch.request_counts.completed)
-        shutil.rmtree(tmp_path / "data")
+        (tmp_path / "data").rename(tmp_path / "gone")  # in one step, as the server may make it anew
+        shutil.rmtree(tmp_path / "gone")
         lost = wait(server.client, lost)
         assert (lost.status, lost.errors.data[0].code) == ("failed", "file_missing")
         later = submit(server.client, numbered(3))

@@ -84,7 +84,8 @@ def test_bytes_count_as_they_are_read_and_twelve_trickling_bodies_lose_them_firs
         ]
         assert status() == 200  # what is declared does not count
         for upload in uploads:
-            upload.sendall(b" " * ((1 << 20) // 12 - 1000))
+            with contextlib.suppress(ConnectionError):  # from the seventh on, bytes are short
+                upload.sendall(b" " * ((1 << 20) // 12 - 1000))
         # Once half of the bytes are free again, the rest may trickle on.
         deadline = time.monotonic() + 30
         while len(dropped := select.select(uploads, [], [], 0)[0]) < 6:
@@ -151,7 +152,7 @@ async def test_stalled_clients_hold_up_no_one_and_are_dropped(monkeypatch, tmp_p
             raw_post(url, b"{", length=100) as uploading,
         ):
             assert (await client.post(CHAT, json={"messages": say("Here.")})).is_success
-            await asyncio.to_thread(wait_for, lambda: "client left" in caplog.text)
+            await asyncio.to_thread(wait_for, lambda: caplog.text.count("client left") == 2)
             assert service.backend.metrics.generation_tokens < 4000
             assert service.backend.admission.bytes == 0
             assert (await asyncio.to_thread(uploading.recv, 4096)).startswith(b"HTTP/1.1 408")

@@ -14,22 +14,24 @@ from vlserve.config import Settings
 from vlserve.serving.store import ResponseStore
 
 SLOW = "[[slow:0.02]]"
+TOKENS = 120
 
 
 def test_their_streams_outlive_the_engine_and_their_records_the_server(server, tmp_path):
     flags = "--record", tmp_path / "capture", "--data-dir", tmp_path
     with Server(tiny("qwen3_vl"), *flags, runner=FAKE) as first:
         asked = user(IMAGE, {"type": "input_text", "text": SLOW})
-        responses = first.strict_client.responses
+        responses, messages = first.strict_client.responses, first.anthropic.messages
+        engine = first.health()["engine_pid"]
         with (
-            responses.stream(model="any", input=asked, max_output_tokens=60) as events,
-            first.anthropic.messages.stream(
-                model="any", messages=user(IMAGE_BLOCK, SLOW), max_tokens=60
+            responses.stream(model="any", input=asked, max_output_tokens=TOKENS) as events,
+            messages.stream(
+                model="any", messages=user(IMAGE_BLOCK, SLOW), max_tokens=TOKENS
             ) as stream,
         ):
-            os.kill(first.health()["engine_pid"], signal.SIGKILL)
+            os.kill(engine, signal.SIGKILL)
             response, message = list(events)[-1].response, stream.get_final_message()
-        assert (response.usage.output_tokens, message.usage.output_tokens) == (60, 60)
+        assert (response.usage.output_tokens, message.usage.output_tokens) == (TOKENS, TOKENS)
         assert first.health()["restarts"] == 1
         responses.create(model="any", input="[[say:More.]]", previous_response_id=response.id)
         first.process.terminate()

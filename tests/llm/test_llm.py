@@ -20,6 +20,7 @@ from vlserve import LLM, RequestError, SamplingParams
 from vlserve.llm import bodies
 from vlserve.protocols.openai import read
 from vlserve.serving.sampling import Overrides
+from vlserve.supervisor import backlog
 
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 SHORT = SamplingParams(temperature=0, max_tokens=8)
@@ -37,6 +38,7 @@ def llm(folder):
     flags = {"data_dir": folder, "max_num_seqs": 4, "max_queued_bytes": 40_000}
     flags |= {"trust_remote_code": True, "tensor_parallel_size": 1, "enable_lora": False}
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backlog, "SHARE", 1)  # room for whole answers, if the engine runs ahead
         for name, value in environment(FAULTY_FAKE).items():
             patch.setenv(name, value)
         with LLM(tiny("qwen2_vl"), limit_mm_per_prompt={"image": 2}, **flags) as running:
@@ -160,9 +162,13 @@ def test_bad_inputs_and_an_engine_fault_lose_no_other_result(llm, folder):
 
 
 def test_an_interrupted_call_frees_the_engine(llm):
+    def interrupt():
+        wait_for(lambda: llm._service.backend.load.running)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     endless = ["[[slow:0.05]]"] * 9
-    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate(endless)
     wait_for(lambda: not llm._service.backend.admission.live, 10)

@@ -33,6 +33,7 @@ def enter_key(page, key=KEY):
 
 def test_a_qwen_grid_is_drawn_and_the_docs_open_with_the_playgrounds_key(tab, base):
     tab.goto(base)
+    expect(tab.get_by_role("alert")).to_have_text("This server needs an API key.")
     enter_key(tab)
     expect(tab.locator("#model")).not_to_be_empty()
     pick(tab, png(128, 64))

@@ -43,6 +43,8 @@ def test_the_key_is_asked_for_and_lasts_as_long_as_the_tab(locked):
 
 
 def test_a_conversation_shows_text_as_text_with_its_timing(page):
+    # The chunks are apart on the page's clock, even if they come in one read.
+    page.evaluate("() => { let now = 0; performance.now = () => (now += 10); }")
     first = f"[[slow:0.01]][[say:{MARKUP}]]"
     pick(page, png(), f"{MARKUP}.png")
     answer = send(page, first)
@@ -167,7 +169,12 @@ def test_on_a_phone_the_request_for_a_key_and_its_refusal_are_seen(locked):
 
 def test_a_double_click_on_send_gives_one_answer(page):
     page.get_by_label("Message").fill("[[slow:0.05]][[say:One answer]]")
-    page.get_by_role("button", name="Send").dblclick(delay=30)
+    page.clock.install(time=0)
+    page.clock.pause_at(3600)
+    page.get_by_role("button", name="Send").click()
+    page.clock.run_for(60)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
     expect(page.locator(".figures")).to_contain_text("out")
     assert page.locator(".assistant .text").all_text_contents() == ["One answer"]
 

@@ -1,6 +1,6 @@
 import asyncio
 import json
-import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -62,12 +62,14 @@ async def test_the_loop_runs_while_a_large_body_is_scanned():
 
 async def test_the_loop_runs_between_the_decodes_of_bodies_that_come_together(monkeypatch):
     def decode(data):
-        time.sleep(0.02)
         order.append("decode")
         asyncio.get_running_loop().call_soon(order.append, "loop")
 
     order = []
     monkeypatch.setattr(body, "_decode", decode)
+    # Time passes only in a decode, and in the loop's turn after it.
+    monkeypatch.setattr(body, "time", SimpleNamespace(monotonic=lambda: len(order)))
+    monkeypatch.setattr(body, "_turns", body._Turns())
     await asyncio.gather(*(body.parse(b" " * (2 << 20)) for _ in range(3)))
     assert order == ["decode", "loop"] * 3
 
