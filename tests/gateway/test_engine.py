@@ -49,7 +49,11 @@ async def ask(engine, text, **fields):
         ("vllm", "livelock", "hang", "no progress"),
     ],
 )
-async def test_a_fault_is_seen_and_no_process_is_left(tmp_path, dialect, planted, kind, detail):
+async def test_a_fault_is_seen_and_no_process_is_left(
+    tmp_path, monkeypatch, dialect, planted, kind, detail
+):
+    if kind == "death":  # an exit that comes later than this after the errors is not waited for
+        monkeypatch.setattr("vlserve.gateway.engine.SETTLE_SECONDS", 30)
     stand_in = StandIn(tmp_path, "--dialect", dialect, "--workers")
     async with started(stand_in, timeout=1 if kind == "hang" else 30) as engine:
         assert len(stand_in.survivors()) == 3

@@ -73,8 +73,9 @@ def test_vlserve_is_killed_and_its_requests_finish(tmp_path):
     command = shlex.join([*words, "--data-dir", str(tmp_path)])
     engine = SimpleNamespace(url=f"http://127.0.0.1:{port}", command=command)
     with gateway(engine, runner=FAKE) as server:
-        fields = {"max_tokens": 4 * LONG, "temperature": 0, "ignore_eos": True}
-        whole, stream = (Asked(server, "Hello", streamed, **fields) for streamed in (False, True))
+        fields = {"max_tokens": LONG, "temperature": 0, "ignore_eos": True}
+        slow = "[[slow:0.005]]"  # so that the stream lasts until it is cut
+        whole, stream = (Asked(server, slow, streamed, **fields) for streamed in (False, True))
         assert kill_during(server, stream) >= {stream.id}
         text, *rest = expected = directly(engine.url, whole.body)
         assert whole.result == expected

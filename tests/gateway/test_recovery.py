@@ -1,17 +1,21 @@
 """Requests through an engine's faults: the innocent finish, and the guilty one is refused."""
 
-import os
+import contextlib
 import signal
+import subprocess
 
+import psutil
 import pytest
 
 from replay.sources import open_source
 from tests.gateway.asking import CHAT, Asked, chat, directly
+from tests.support.chats import raw_post
 from tests.support.load import noise_url
 from tests.support.server import wait_for
 from tests.support.upstreams import StandIn, gateway
 
 LONG = 150  # tokens: enough to be in flight at the fault
+FATAL_ONCE = "[[fault:pair@3]]"  # beside an `accomplice`, and harmless without
 
 
 def guarded(folder, *flags):
@@ -35,6 +39,15 @@ def innocents(server, label):
     asked = [Asked(server, f"{label} {n}", n > 0, max_tokens=LONG) for n in range(3)]
     wait_for(lambda: all(one.pieces for one in asked[1:]))
     return asked
+
+
+@contextlib.contextmanager
+def accomplice(engine):
+    """An endless request that the gateway knows nothing of, so it dies with the engine."""
+    body = chat("[[fault:pair@1000000]]", max_tokens=10**6, stream=True)
+    with raw_post(engine.url, body) as connection:
+        connection.recv(1)
+        yield
 
 
 def assert_whole(asked, calm):
@@ -80,15 +93,15 @@ def test_a_stream_that_a_working_engine_keeps_failing_costs_no_restart(vllm, fau
 def test_a_continued_stream_tells_only_the_ids_of_the_clients_prompt(vllm):
     wait_for(lambda: vllm.health()["status"] == "ok")
     asking = {"max_tokens": LONG, "stream": True, "extra_body": {"return_token_ids": True}}
-    stream = vllm.client.completions.create(model="m", prompt="Count my ids", **asking)
-    first = next(stream)
-    os.kill(vllm.health()["upstreams"][0]["pid"], signal.SIGKILL)
-    told = [getattr(chunk.choices[0], "prompt_token_ids", None) for chunk in (first, *stream)]
+    with accomplice(vllm.engine):
+        stream = vllm.client.completions.create(model="m", prompt=f"My ids {FATAL_ONCE}", **asking)
+        told = [getattr(chunk.choices[0], "prompt_token_ids", None) for chunk in stream]
     assert told == [[0, 0, 0]] + [None] * (LONG - 1)
-    assert len(vllm.engine.bodies("Count my ids")) == 2
+    assert len(vllm.engine.bodies("My ids")) == 2
 
 
 def test_a_long_prefill_is_no_hang(vllm):
+    wait_for(lambda: vllm.health()["status"] == "ok")
     restarts = vllm.health()["restarts"]
     picture = {"type": "image_url", "image_url": {"url": noise_url(1)}}
     assert vllm.http.post(CHAT, json=chat("[[prefill:3]]", picture, picture)).status_code == 200
@@ -96,7 +109,12 @@ def test_a_long_prefill_is_no_hang(vllm):
 
 
 def test_a_fatal_pair_is_kept_apart_and_both_finish(vllm, calm):
+    wait_for(lambda: vllm.health()["status"] == "ok")
+    engine = psutil.Process(vllm.health()["upstreams"][0]["pid"])
+    engine.suspend()  # or one could end before the other begins
     pair = [Asked(vllm, f"[[fault:pair]] {number}", max_tokens=LONG) for number in range(2)]
+    wait_for(lambda: vllm.metric("vllm:num_requests_running") == 2)
+    engine.resume()
     assert_whole([one.wait() for one in pair[:1]], calm)
     assert_whole(pair[1:], calm)
     assert len(vllm.engine.bodies("[[fault:pair]]")) > 2
@@ -109,30 +127,30 @@ def test_after_a_kill_streams_go_on_or_say_why_not_and_a_bundle_has_the_traffic(
     formatted = Asked(sglang, "JSON", max_tokens=10**4, response_format={"type": "json_object"})
     wait_for(lambda: thinking.pieces and formatted.pieces)
     others = innocents(sglang, "kill")
-    os.kill(sglang.health()["upstreams"][0]["pid"], signal.SIGKILL)
-    assert_whole(others, calm)
+    with accomplice(sglang.engine):
+        continued = Asked(sglang, FATAL_ONCE, max_tokens=LONG).wait()
+    assert_whole([*others, continued], calm)
     for cut, words in ((thinking, "reasoning"), (formatted, "a required format")):
         assert cut.code == "unavailable" and words in cut.error["message"]
     with open_source(max((sglang.data_dir / "crashes").iterdir())) as source:
         assert "Uvicorn running" in source.stack and source.fault.detail == "SIGKILL"
         (earlier,) = (request for request in source.requests.values() if request.media)
         assert earlier.key not in source.suspects and source.outcomes[earlier.key].duration > 0
-        assert {thinking.id, others[1].id} <= {source.requests[key].id for key in source.suspects}
+        assert {thinking.id, continued.id} <= {source.requests[key].id for key in source.suspects}
 
 
 @pytest.mark.parametrize("habit", ["--echo", "--never-continue"])
 def test_an_unknown_engine_continues_a_stream_only_if_it_can(tmp_path, calm, habit):
     engine = StandIn(tmp_path, "--dialect", "other", habit, "--step", 0.004, "--workers")
     with gateway(engine) as server:
-        asked = Asked(server, "Hello", max_tokens=LONG)
-        wait_for(lambda: len(asked.pieces) > 2)
-        os.kill(server.health()["upstreams"][0]["pid"], signal.SIGKILL)
+        with accomplice(engine):
+            asked = Asked(server, FATAL_ONCE, max_tokens=LONG).wait()
         whole = directly(calm.engine.url, asked.body)
         if habit == "--echo":
             assert asked.result == whole
         else:
             assert asked.code == "unavailable" and whole[0].startswith(asked.text)
-        assert len(engine.survivors()) == 3
+        assert (server.health()["restarts"], len(engine.survivors())) == (1, 3)
         server.kill()
         wait_for(lambda: not engine.survivors(), what="the end of the engine's processes")
 
@@ -163,9 +181,10 @@ def test_two_engines_that_someone_else_runs(tmp_path, calm):
         assert server.health()["status"] == "ok"
         assert_whole([Asked(server, f"Meanwhile {number}") for number in range(3)], calm)
         struck = home("[[fault:segv]]")
-        for _ in range(2):
-            struck.process.wait(30)
-            struck.start()
+        struck.process.wait(30)
+        # Its second life may be too short for `start` to see it listen.
+        assert subprocess.run(struck.words, timeout=60).returncode == -signal.SIGSEGV
         assert guilty.code == retried.code == "engine_fault"
+        struck.start()
         assert home("[[fault:segv]]") is struck is not home("Meanwhile")
         wait_for(lambda: [u["status"] for u in server.health()["upstreams"]] == ["ok", "ok"])
