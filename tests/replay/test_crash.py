@@ -41,7 +41,10 @@ def server():
 
 @pytest.fixture(scope="module")
 def pair_bundle(server):
-    return bury(server, "apple", "pear", 200)
+    """Most answers are of one token, so all 200 fit the recorded steps even if none share one."""
+    for number in range(24, 200):
+        assert post(server, mixed_body(number) | {"max_tokens": 1}, "brief").status_code == 200
+    return bury(server, "apple", "pear", 24)
 
 
 @pytest.fixture(autouse=True)

@@ -88,7 +88,7 @@ def test_a_fatal_image_becomes_a_blank_one_and_the_text_goes(tmp_path):
 )
 def test_crash_says_what_became_of_the_engine(tmp_path, text, status, fault):
     log = log_of(tmp_path, ["Hello", text], gap=3600)  # an idle hour is skipped
-    timeout = 1 if fault == "hang" else 30
+    timeout = 2 if fault == "hang" else 30
     flags = (*launching(StandIn(tmp_path)), "--watchdog-timeout", timeout, "--tries", 1)
     done = replay("crash", log, *flags)
     assert (done.returncode, done.json["fault"]) == (status, fault)

@@ -30,7 +30,8 @@ FAULTS = {"spin": "stall", "starve": "starvation", "intake": "exception", "commi
 def faults():
     """For each kind, the first bundle and the request that brought it about, among two others."""
     found = {}
-    with Server(tiny("llama"), "--watchdog-timeout", 1.5, runner=FAULTY_FAKE) as server:
+    # A stall is taken for a hang if the engine is silent for half of the timeout.
+    with Server(tiny("llama"), "--watchdog-timeout", 2.5, runner=FAULTY_FAKE) as server:
         folder = server.data_dir / "crashes"
         for name in FAULTS:
             known = set(folder.glob("*"))

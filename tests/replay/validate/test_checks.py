@@ -18,16 +18,17 @@ from tests.support.proxy import Proxy, Response
 from tests.support.server import Server, environment
 
 CHECKS = [*standard(), fetching_check("127.0.0.1")]
-# These faults show only as a wait, so the deadline is what the test takes.
-WAITS = {
-    "still in_progress": 3,
-    "beside a large schema": 2,
-    "beside a stream": 2,
-    "yet /health gives 200": 4,
-    "still running": 10,
-    "of 5 had begun": 10,
-    "of 10 had begun": 10,
+DEADLINE = 120
+# These faults show only as a wait. It is cut short, and the check's other requests keep their time.
+PATIENCE = {
+    "still in_progress": DEADLINE - 0.5,  # a batch is polled until this much is left
+    "beside a large schema": 0.25,
+    "beside a stream": 0.25,
+    "still running": 2,
+    "of 5 had begun": 1,
+    "of 10 had begun": 1,
 }
+DEADLINES = {"yet /health gives 200": 4}
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,7 @@ def validate(*arguments):
     return subprocess.run(command, capture_output=True, text=True, env=environment())
 
 
-async def run(server, fault, *names, deadline=120, deterministic=False):
+async def run(server, fault, *names, deadline=DEADLINE, deterministic=False):
     with Proxy(server.url, fault) as proxy:
         probe = Probe(Client(proxy.url), deadline, deterministic)
         return await run_checks(probe, select(CHECKS, names, ()), lambda result: None)
@@ -63,8 +64,10 @@ def test_every_check_has_a_fault_to_find():
 @pytest.mark.parametrize(
     ("name", "fault", "said"), faults.FAULTS, ids=[f[0] for f in faults.FAULTS]
 )
-async def test_a_check_finds_its_fault(server, name, fault, said):
-    (result,) = await run(server, fault, name, deadline=WAITS.get(said, 120))
+async def test_a_check_finds_its_fault(server, monkeypatch, name, fault, said):
+    if said in PATIENCE:
+        monkeypatch.setattr(Probe, "patience", PATIENCE[said])
+    (result,) = await run(server, fault, name, deadline=DEADLINES.get(said, DEADLINE))
     assert result.status == "fail"
     assert said in result.detail
     assert result.request is not None
