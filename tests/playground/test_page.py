@@ -42,6 +42,19 @@ def test_the_key_is_asked_for_and_lasts_as_long_as_the_tab(locked):
     expect(send(locked, "[[say:Hello]]").locator(".text")).to_have_text("Hello")
 
 
+def test_a_late_refusal_of_the_old_key_does_not_lock_out_the_new(tab, server):
+    held = []
+    tab.route("**/v1/models", lambda route: held.append(route), times=1)
+    tab.goto(server.url)
+    wait_for(lambda: tab.title() and held)  # routes are handled only during a call to the browser
+    tab.get_by_label("API key").fill(KEY)
+    tab.keyboard.press("Tab")
+    expect(tab.locator("#running")).to_have_text("0")
+    with tab.expect_request("**/metrics"):
+        held[0].continue_()
+    assert tab.locator("#health, #notice").all_text_contents() == ["Ready", ""]
+
+
 def test_a_conversation_shows_text_as_text_with_its_timing(page):
     # The chunks are apart on the page's clock, even if they come in one read.
     page.evaluate("() => { let now = 0; performance.now = () => (now += 10); }")

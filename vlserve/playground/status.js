@@ -21,6 +21,7 @@ let generated = null;
 // Calls onReady whenever the server becomes usable, and onLocked when it refuses the key.
 // Returns a function that looks again at once, as after a change of key.
 export function watch({ onReady, onLocked }) {
+  let keyChanges = 0;
   async function refresh() {
     const status = await health();
     if (status !== "ok") server.usable = false;
@@ -29,11 +30,13 @@ export function watch({ onReady, onLocked }) {
     showLoad(server.usable ? await get("metrics").then((r) => r.text(), lost) : "");
   }
   async function connect() {
+    const changesBefore = keyChanges;
     try {
       await showModel();
       server.usable = true;
       onReady();
     } catch (error) {
+      if (keyChanges !== changesBefore) return; // it was an earlier key that failed
       server.keyRefused = error.status === 401;
       if (server.keyRefused) onLocked();
     }
@@ -48,6 +51,7 @@ export function watch({ onReady, onLocked }) {
   }
   poll();
   return () => {
+    keyChanges++;
     server.keyRefused = server.usable = false;
     return refresh();
   };
