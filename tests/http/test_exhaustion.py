@@ -59,7 +59,7 @@ def test_a_crowd_of_connections_stops_neither_a_restart_nor_a_request(request, w
         body = {"messages": user(image_part(noise(64, 64, 1))), "max_tokens": 2}
         assert server.http.post(CHAT, json=body | {"response_format": SCHEMA}).status_code == 200
         assert len(stream.wait().tokens) == 150
-    assert server.health()["restarts"] == 1
+    assert wait_for(lambda: server.health()["restarts"]) == 1
 
 
 def test_a_connection_that_sends_nothing_or_half_a_head_is_dropped(tmp_path):

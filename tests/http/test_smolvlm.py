@@ -47,13 +47,15 @@ def test_the_readmes_example_prints_the_answer_that_it_shows(smolvlm, monkeypatc
 
 def test_sampled_answers_parse(smolvlm, question):
     def parse(seed):
-        reply = smolvlm.strict_client.chat.completions.parse(
+        reply = completions.parse(
             model=SMOLVLM, messages=question, response_format=Animal, seed=seed, max_tokens=200
         )
         return reply.choices[0].message.parsed
 
-    with ThreadPoolExecutor(4) as pool:
-        assert [type(parsed) for parsed in pool.map(parse, range(4))] == [Animal] * 4
+    completions = smolvlm.strict_client.chat.completions
+    first = parse(0)  # alone, since the client builds its models on first use, without a lock
+    with ThreadPoolExecutor(3) as pool:
+        assert [type(parsed) for parsed in (first, *pool.map(parse, (1, 2, 3)))] == [Animal] * 4
 
 
 @pytest.mark.parametrize("package", other_clients.CLIENTS)

@@ -93,7 +93,7 @@ class Server:
 
     @cached_property
     def client(self):
-        import openai
+        import openai.resources  # left to first use, this import can deadlock between threads
 
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.api_key, max_retries=0, timeout=300

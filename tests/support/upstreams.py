@@ -1,6 +1,8 @@
 """Stand-in engines for the gateway and for `replay`, and what they saw."""
 
+import itertools
 import json
+import os
 import shlex
 import socket
 import subprocess
@@ -11,10 +13,14 @@ import psutil
 
 from tests.support.server import Server, wait_for
 
+# Each test process has a hundred ports, above Ray's and below those that the system hands out.
+_FIRST_PORT = 20_000 + os.getpid() % 120 * 100
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 100))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free until it is bound, and between an engine's lives."""
+    return next(port for port in _PORTS if not listens(port))
 
 
 def listens(port):
