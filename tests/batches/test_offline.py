@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.supervisor.brake import Brake
 from tests.support.batches import content, jsonl, line, parse, stand_in_checkpoint
 from tests.support.checkpoints import tiny
 from tests.support.server import FAKE, FAULTY_FAKE, ROOT, environment, wait_for
@@ -26,14 +27,15 @@ def test_run_batch_resumes_after_a_kill_and_after_ctrl_c(tmp_path):
     source.write_bytes(jsonl([*lines, line("last", "[[say:x]]", temperature=-1)]))
     command = [sys.executable, "-m", "vlserve", "run-batch", "-i", source, "-o", target]
     command += ["--model", tiny("llama"), "--max-num-seqs", "4", "--data-dir", tmp_path]
-    options = {"env": environment(FAKE), "stderr": subprocess.PIPE, "text": True}
+    brake = Brake(tmp_path, FAKE)
+    options = {"env": environment(**brake.env), "stderr": subprocess.PIPE, "text": True}
 
     def whole_lines():
         return target.read_bytes().split(b"\n")[:-1] if target.exists() else []
 
     kept = []
     for number, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
-        with subprocess.Popen(command, **options) as process:
+        with brake.holding(after=50), subprocess.Popen(command, **options) as process:
             wait_for(lambda kept=kept: len(whole_lines()) > len(kept))
             process.send_signal(number)
             assert "Traceback" not in process.communicate()[1]

@@ -217,6 +217,7 @@ async def test_lines_in_flight_are_bounded_over_all_batches(tmp_path, limits, pa
 async def test_a_store_that_vanishes_fails_its_batch_and_keeps_what_comes_later(tmp_path, removed):
     async with serving(tmp_path) as api:
         lost = await api.wait_completed(await api.submit(HALF_HELD), 2)
+        await until(lambda: api.model.open == 2)
         path = next(api.contents.glob("*-output")) if removed == "output" else tmp_path / "data"
         path = path if removed == "output" else path / removed
         shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 
 from replay.bench import pdf
+from tests.supervisor.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.decoding import orientation
 from tests.support.media import case, encode, noise
@@ -194,20 +195,22 @@ async def test_a_server_that_stops_answering_ends_the_run_and_fails_no_page(stat
     assert written() == {}
 
 
-def test_with_no_server_it_goes_on_after_a_kill_and_after_ctrl_c():
+def test_with_no_server_it_goes_on_after_a_kill_and_after_ctrl_c(tmp_path):
     save({"a.pdf": document(*["page"] * 12)})
     command = [sys.executable, "-m", "vlserve", "convert", "a.pdf", "--out", "out", "--json"]
     command += ["--model", tiny("qwen2_vl"), "--prompt", "[[slow:0.02]][[say:read]]"]
     command += ["--concurrency", "1", "--data-dir", "data"]
-    options = {"env": environment(FAKE), "stderr": subprocess.PIPE, "text": True}
+    brake = Brake(tmp_path, FAKE)
+    options = {"env": environment(**brake.env), "stderr": subprocess.PIPE, "text": True}
     log = Path("out/.vlserve/a.jsonl")
 
     def saved():
         return log.read_text().count('"page":') if log.exists() else 0
 
     for number, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
-        with subprocess.Popen(command, **options) as process:
-            wait_for(lambda before=saved(): saved() > before)  # noqa: B008
+        before = saved()
+        with brake.holding(after=5), subprocess.Popen(command, **options) as process:
+            wait_for(lambda before=before: saved() > before)
             process.send_signal(number)
             assert "Traceback" not in process.communicate()[1]
         assert (process.returncode, written()) == (status, {})

@@ -15,6 +15,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from replay.sources import read_capture
+from tests.supervisor.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream, noise_url
 from tests.support.server import FAKE, Server, environment, wait_for
@@ -29,8 +30,9 @@ pytest.importorskip("ray.serve")
 def server(tmp_path_factory):
     capture = tmp_path_factory.mktemp("capture")
     flags = ("--replicas", 2, "--record", capture, "--api-key", "secret")
-    with Server(tiny("qwen2_vl"), *flags, runner=FAKE) as server:
-        server.capture = capture
+    brake = Brake(tmp_path_factory.mktemp("brake"), FAKE)
+    with Server(tiny("qwen2_vl"), *flags, env=brake.env) as server:
+        server.capture, server.brake = capture, brake
         yield server
 
 
@@ -101,9 +103,10 @@ def test_one_capture_has_both_replicas_requests_and_an_engines_fault(server):
         return read_capture("capture", sorted(server.capture.glob("*.jsonl")))
 
     before, tokens = recorded(), by_replica(server, "vllm:generation_tokens_total")
-    streams = [Stream(server, f"[[slow:0.05]] record {i}", max_tokens=30) for i in range(8)]
-    wait_for(lambda: all(stream.tokens for stream in streams))
-    os.kill(server.health()["replicas"][0]["engine_pid"], signal.SIGKILL)
+    with server.brake.slowing():  # a fault reaches the capture only along with an open request
+        streams = [Stream(server, f"[[slow:0.05]] record {i}", max_tokens=30) for i in range(8)]
+        wait_for(lambda: all(stream.tokens for stream in streams))
+        os.kill(server.health()["replicas"][0]["engine_pid"], signal.SIGKILL)
     assert [stream.wait().finish_reason for stream in streams] == ["length"] * 8
     after = by_replica(server, "vllm:generation_tokens_total")
     assert all(after[replica] > tokens[replica] for replica in tokens)
@@ -123,13 +126,14 @@ def test_a_frozen_replica_hides_nothing_of_the_other(server):
 
 
 def test_killing_a_replica_fails_only_its_open_streams_and_ray_replaces_it(server):
-    streams = [Stream(server, f"[[slow:0.03]] kill {i}", max_tokens=150) for i in range(8)]
     with ThreadPoolExecutor(8) as threads:
-        wholes = [threads.submit(ask, server, f"whole {i}", max_tokens=150) for i in range(8)]
-        wait_for(lambda: all(stream.tokens for stream in streams))
-        wait_for(lambda: server.metric("vllm:num_requests_running") == 16)
-        victim = server.health()["replicas"][0]
-        os.kill(victim["pid"], signal.SIGKILL)
+        with server.brake.slowing():
+            streams = [Stream(server, f"[[slow:0.03]] kill {i}", max_tokens=150) for i in range(8)]
+            wait_for(lambda: all(stream.tokens for stream in streams))
+            wholes = [threads.submit(ask, server, f"whole {i}", max_tokens=150) for i in range(8)]
+            wait_for(lambda: server.metric("vllm:num_requests_running") == 16)
+            victim = server.health()["replicas"][0]
+            os.kill(victim["pid"], signal.SIGKILL)
         assert [whole.result().usage.completion_tokens for whole in wholes] == [150] * 8
     endings = {stream.wait().finish_reason or stream.error.code for stream in streams}
     assert endings == {"length", "unavailable"}
@@ -179,12 +183,19 @@ sys.stdin.read()
 """
 
 
-def test_a_serve_config_file_and_the_command_both_join_a_running_ray(tmp_path):
+@pytest.fixture
+def port():
+    """Bound, so that the system gives it to no one else, and not listening, so that Ray can."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+def test_a_serve_config_file_and_the_command_both_join_a_running_ray(tmp_path, port):
     from vlserve.replicas.local import PRIVATE
 
     env = environment(FAKE, **PRIVATE, RAY_AUTH_TOKEN="a" * 64)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     arguments = {"model": str(tiny("llama")), "data_dir": str(tmp_path), "api_key": "secret\n"}
     application = {"import_path": "vlserve.replicas.application:build", "args": arguments}
     config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}

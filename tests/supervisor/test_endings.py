@@ -5,6 +5,7 @@ import signal
 
 import psutil
 
+from tests.supervisor.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
 from tests.support.patches import patched
@@ -56,15 +57,17 @@ def test_a_fork_that_is_ready_before_the_server_has_connected_is_no_fault(tmp_pa
         assert server.health()["status"] == "ok"
 
 
-def test_kills_and_a_group_signal_during_a_recovery_cost_no_request():
-    with Server(tiny("llama"), runner=FAKE) as server:
+def test_kills_and_a_group_signal_during_a_recovery_cost_no_request(tmp_path):
+    brake = Brake(tmp_path, FAKE)
+    with Server(tiny("llama"), env=brake.env) as server:
         stream = Stream(server, "[[slow:0.02]]", max_tokens=100)
         wait_for(lambda: stream.tokens)
         pid = None
-        for _ in range(3):
-            os.kill(pid := next_engine(server, pid), signal.SIGKILL)
-        for member in (next_engine(server, pid), server.pid):
-            os.kill(member, signal.SIGTERM)
+        with brake.holding():  # the recovery lasts until a new engine's canary has run
+            for _ in range(3):
+                os.kill(pid := next_engine(server, pid), signal.SIGKILL)
+            for member in (next_engine(server, pid), server.pid):
+                os.kill(member, signal.SIGTERM)
         assert len(stream.wait().tokens) == 100
         assert server.process.wait(30) == 0
         assert "SIGTERM" not in server.log()

@@ -57,7 +57,9 @@ def test_broken_features_are_refused_and_come_back_while_the_rest_is_served(serv
     assert server.metric("vlserve:convictions_total") == 0
     assert len(list((server.data_dir / "crashes").iterdir())) == len(asked)
 
-    server.broken.write_text("logprobs")
+    draft = server.broken.with_name("draft")  # a retest that found it empty would break every step
+    draft.write_text("logprobs")
+    draft.replace(server.broken)
     lines = [line(f"n{i}", max_tokens=2, logprobs=i > 0) for i in range(30)]
     batch = wait(server.client, submit(server.client, lines), lambda batch: batch.errors)
     assert batch.status == "in_progress" and "logprobs" in batch.errors.data[0].message

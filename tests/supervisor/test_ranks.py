@@ -8,11 +8,13 @@ import signal
 import psutil
 import pytest
 
+from tests.supervisor.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
 from tests.support.recordings import replay
 from tests.support.server import Server, wait_for
 from vlserve.children import has_exited
+from vlserve.engine.interface import DEFAULT_RUNNER
 
 MODEL = ("qwen2_vl", "--dtype", "float32", "--device", "cpu")
 TOKENS = 150
@@ -38,9 +40,11 @@ def expected():
 
 
 @pytest.fixture(scope="module")
-def server():
+def server(tmp_path_factory):
+    brake = Brake(tmp_path_factory.mktemp("brake"), DEFAULT_RUNNER)
     flags = ("--tensor-parallel-size", 2, "--watchdog-timeout", 3)
-    with serve(*flags, env={"GLOO_SOCKET_IFNAME": "absent0"}) as server:
+    with serve(*flags, env=brake.env | {"GLOO_SOCKET_IFNAME": "absent0"}) as server:
+        server.brake = brake
         yield server
 
 
@@ -81,9 +85,10 @@ def test_a_blow_to_either_rank_is_one_fault_and_streams_resume(
     server, expected, rank, blow, kind, detail
 ):
     old, restarts, logged = ranks(server), server.health()["restarts"], len(server.log())
-    open_streams = streams(server)
-    old[rank].send_signal(blow)
-    assert any(len(stream.tokens) < TOKENS for stream in open_streams)
+    with server.brake.slowing():
+        open_streams = streams(server)
+        old[rank].send_signal(blow)
+        assert any(len(stream.tokens) < TOKENS for stream in open_streams)
     assert_unchanged(open_streams, expected)
     assert server.health()["restarts"] == restarts + 1
     assert detail in server.log()[logged:].partition(f"Engine fault ({kind})")[2].splitlines()[0]
@@ -91,8 +96,9 @@ def test_a_blow_to_either_rank_is_one_fault_and_streams_resume(
 
 
 def test_a_rank_that_crashes_gives_its_stack_and_the_bundle_replays_on_one_device(server, expected):
-    open_streams = streams(server)
-    ranks(server)[1].send_signal(signal.SIGSEGV)
+    with server.brake.slowing():
+        open_streams = streams(server)
+        ranks(server)[1].send_signal(signal.SIGSEGV)
     assert_unchanged(open_streams, expected)
     bundle = latest_bundle(server)
     assert "follower.py" in (bundle / "stack.txt").read_text()

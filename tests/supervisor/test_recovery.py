@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.supervisor.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
 from tests.support.server import FAULTY, FAULTY_FAKE, Server, wait_for
@@ -28,8 +29,10 @@ def outputs(streams):
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Server(tiny("qwen2_vl"), "--watchdog-timeout", 2, runner=FAULTY_FAKE) as server:
+def server(tmp_path_factory):
+    brake = Brake(tmp_path_factory.mktemp("brake"), FAULTY_FAKE)
+    with Server(tiny("qwen2_vl"), "--watchdog-timeout", 2, env=brake.env) as server:
+        server.brake = brake
         server.calm = outputs(neighbours(server))
         assert [len(tokens) for tokens in server.calm] == [TOKENS] * 4
         yield server
@@ -99,7 +102,9 @@ def test_a_fault_that_does_not_come_back_convicts_no_one(server, blow):
 
 def test_a_fault_that_needs_two_requests_does_not_loop(server):
     before = restarts(server)
-    pair = [Stream(server, f"[[fault:pair]] [[slow:0.01]] {i}", max_tokens=50) for i in "ab"]
+    with server.brake.slowing():
+        pair = [Stream(server, f"[[fault:pair]] [[slow:0.01]] {i}", max_tokens=50) for i in "ab"]
+        wait_for(lambda: server.health()["restarts"] >= before + 2)
     assert [len(stream.wait().tokens) for stream in pair] == [50, 50]
     assert restarts(server) - before == 2
 
@@ -131,18 +136,24 @@ def test_a_slow_step_that_advances_is_not_a_stall(server):
 
 def test_health_follows_an_idle_engine_that_freezes_while_live_stays_up(server):
     before = restarts(server)
-    os.kill(server.health()["engine_pid"], signal.SIGSTOP)
-    wait_for(lambda: server.http.get("/health").status_code == 503)
-    assert server.http.get("/live").status_code == 200
-    assert Stream(server, "sent during the recovery").wait().finish_reason == "length"
+    with server.brake.holding():  # the recovery lasts until the new engine's canary has run
+        os.kill(server.health()["engine_pid"], signal.SIGSTOP)
+        wait_for(lambda: server.http.get("/health").status_code == 503)
+        assert server.http.get("/live").status_code == 200
+        stream = Stream(server, "sent during the recovery")
+    assert stream.wait().finish_reason == "length"
     assert restarts(server) == before + 1
 
 
-def test_a_real_model_resumes_with_the_tokens_of_a_calm_run():
-    with Server(tiny("qwen2_vl"), "--deterministic", "--threads", 1, runner=FAULTY) as server:
+def test_a_real_model_resumes_with_the_tokens_of_a_calm_run(tmp_path):
+    brake = Brake(tmp_path, FAULTY)
+    with Server(tiny("qwen2_vl"), "--deterministic", "--threads", 1, env=brake.env) as server:
         calm = outputs(neighbours(server, pace="", tokens=600))
-        streams = neighbours(server, pace="", tokens=600)
-        assert Stream(server, "[[fault:raise]]", image=9).wait().error.code == "engine_fault"
+        with brake.slowing():
+            streams = neighbours(server, pace="", tokens=600)
+            guilty = Stream(server, "[[fault:raise]]", image=9)
+            wait_for(lambda: server.health()["restarts"])
+        assert guilty.wait().error.code == "engine_fault"
         assert outputs(streams) == calm
         assert "requests resumed: 5" in server.log()
 

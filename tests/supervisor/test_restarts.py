@@ -7,6 +7,7 @@ import signal
 
 import psutil
 
+from tests.supervisor.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
 from tests.support.planted import PLANTED_UNFORKABLE
@@ -45,14 +46,16 @@ def test_a_real_model_restarts_with_no_load_and_gives_the_same_tokens(tmp_path):
         assert zygote.children() == [engine(server)]
 
 
-def test_the_loss_of_the_zygote_costs_one_load_and_no_request():
-    with Server(tiny("llama"), runner=FAKE) as server:
-        stream = Stream(server, "[[slow:0.02]]", max_tokens=100)
-        wait_for(lambda: stream.tokens)
-        engine(server).parent().suspend()
-        strike(server, engine(server))
-        goes_on(stream)
-        strike(server, engine(server).parent())
+def test_the_loss_of_the_zygote_costs_one_load_and_no_request(tmp_path):
+    brake = Brake(tmp_path, FAKE)
+    with Server(tiny("llama"), env=brake.env) as server:
+        with brake.slowing():
+            stream = Stream(server, "[[slow:0.02]]", max_tokens=100)
+            wait_for(lambda: stream.tokens)
+            engine(server).parent().suspend()
+            strike(server, engine(server))
+            goes_on(stream)
+            strike(server, engine(server).parent())
         assert len(stream.wait().tokens) == 100
         assert server.health()["restarts"] == 2
 
