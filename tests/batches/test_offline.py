@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.supervisor.brake import Brake
 from tests.support.batches import content, jsonl, line, parse, stand_in_checkpoint
+from tests.support.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.server import FAKE, FAULTY_FAKE, ROOT, environment, wait_for
 from vlserve.batches import results, trouble

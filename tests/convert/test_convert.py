@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from replay.bench import pdf
-from tests.supervisor.brake import Brake
+from tests.support.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.decoding import orientation
 from tests.support.media import case, encode, noise

@@ -15,7 +15,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from replay.sources import read_capture
-from tests.supervisor.brake import Brake
+from tests.support.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream, noise_url
 from tests.support.server import FAKE, Server, environment, wait_for

@@ -5,7 +5,7 @@ import signal
 
 import psutil
 
-from tests.supervisor.brake import Brake
+from tests.support.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
 from tests.support.patches import patched

@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from tests.supervisor.brake import Brake
+from tests.support.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
 from tests.support.recordings import replay

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.supervisor.brake import Brake
+from tests.support.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream
 from tests.support.server import FAULTY, FAULTY_FAKE, Server, wait_for
