@@ -4,10 +4,11 @@ import socket
 import tracemalloc
 
 import pytest
+import uvloop
 
 from vlserve import channel
 from vlserve.channel import AsyncChannel, CallbackChannel, Channel, ReadAheadChannel
-from vlserve.messages import FromEngine, Ping, Submit, ToEngine
+from vlserve.messages import FromEngine, Ping, Submit, Taking, ToEngine
 from vlserve.resources import raise_file_limit
 from vlserve.types import Pixels, Prompt, SamplingParams
 
@@ -48,6 +49,27 @@ async def test_the_engine_reads_ahead_while_it_is_busy_but_only_so_far(monkeypat
         front.close()
         with pytest.raises(ConnectionError):
             await asyncio.to_thread(engine.receive)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("unread", [False, True], ids=["all read", "some unread"])
+def test_last_messages_arrive_though_a_send_is_first_to_find_the_peer_gone(run, unread):
+    async def converse():
+        ours, theirs = socket.socketpair()
+        front, closed = CallbackChannel(FromEngine, received.append), asyncio.Event()
+        front.on_close = closed.set
+        await asyncio.get_running_loop().create_unix_connection(lambda: front, sock=ours)
+        if unread:
+            ours.send(b"never read")
+        with theirs:
+            for message in last:
+                Channel(theirs, ToEngine).send(message)
+        front.send(Ping())
+        await closed.wait()
+        assert received == last
+
+    last, received = [Taking(seq) for seq in range(50)], []
+    run(converse())
 
 
 def test_a_descriptor_above_1023_works():

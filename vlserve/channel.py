@@ -6,6 +6,7 @@ that an end receives. A lost peer raises `ConnectionError`.
 
 import asyncio
 import contextlib
+import os
 import select
 import socket
 import struct
@@ -165,7 +166,9 @@ class CallbackChannel(asyncio.Protocol, Generic[T]):
         _widen(transport.get_extra_info("socket"))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._transport = None
+        transport, self._transport = self._transport, None
+        if transport is not None and isinstance(exc, ConnectionError):
+            self._read_the_rest(transport.get_extra_info("socket").fileno())
         self.closed = True
         self.on_close()
 
@@ -193,6 +196,12 @@ class CallbackChannel(asyncio.Protocol, Generic[T]):
     def close(self) -> None:
         if self._transport is not None:
             self._transport.abort()
+
+    def _read_the_rest(self, fd: int) -> None:
+        """A failed write ends the transport's reading, and the peer's last words may say why."""
+        with contextlib.suppress(ConnectionError, BlockingIOError):
+            while data := os.read(fd, SOCKET_BYTES):
+                self.data_received(data)
 
     def _flush(self) -> None:
         transport = self._transport
