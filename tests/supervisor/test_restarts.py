@@ -1,9 +1,11 @@
 """What a restart keeps, and what it does without."""
 
 import os
+import re
 import resource
 import shutil
 import signal
+import time
 
 import psutil
 
@@ -68,6 +70,25 @@ def test_where_a_model_cannot_be_forked_the_next_process_is_waiting():
             strike(server, engine(server))
             assert engine(server) == spare
         assert Stream(server, "hello").wait().finish_reason == "length"
+
+
+def load_endlessly(*_):
+    print("loading in", os.getpid(), flush=True)
+    time.sleep(300)
+
+
+def test_a_long_load_outlasts_a_pause_but_not_a_freeze():
+    runner = f"{__name__}:load_endlessly"
+    with Server(tiny("llama"), "--watchdog-timeout", 3, runner=runner, wait=False) as server:
+        loader = psutil.Process(int(wait_for(lambda: re.search(r"in (\d+)\n", server.log()))[1]))
+        time.sleep(3.5)
+        loader.suspend()
+        time.sleep(0.5)
+        loader.resume()
+        time.sleep(0.5)
+        assert "ERROR" not in server.log()
+        loader.suspend()
+        assert server.process.wait(60) != 0 and "loading stood still" in server.log()
 
 
 def test_an_engine_is_replaced_when_no_descriptor_is_free():

@@ -72,6 +72,7 @@ class EngineLink:
         self._last_words: Failure | None = None
         self._over = False  # whatever the engine says from here on is ignored
         self._silence = 0.0
+        self._standstill = 0.0  # the end of that silence, for which no load can be the reason
         self._wake = asyncio.Event()
 
     @property
@@ -104,7 +105,7 @@ class EngineLink:
     def _receive(self, message: FromEngine) -> None:
         if self._over:
             return
-        self._silence = 0.0
+        self._silence = self._standstill = 0.0
         match message:
             case Step():
                 self._listener.planned(message)
@@ -162,7 +163,8 @@ class EngineLink:
         self._silence += seconds
         if self._capacity is None:
             slow = self._process.loads and not self._process.frozen
-            if self._silence > (LOAD_SILENCE if slow else self._dispatcher.watchdog.timeout):
+            self._standstill = 0.0 if slow else self._standstill + seconds
+            if self._silence > LOAD_SILENCE or self._standstill > self._dispatcher.watchdog.timeout:
                 return Fault(kind="hang", detail=f"loading stood still for {self._silence:.0f} s")
             return None
         if self._silence > period:
