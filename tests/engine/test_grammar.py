@@ -75,13 +75,15 @@ def test_a_mask_that_would_take_minutes_fails_its_own_sequences_alone(grammars):
     assert worker_of(grammars).children() == forks, "the sound grammar had to begin again"
 
 
-def test_a_run_of_costly_grammars_gets_one_pool_and_a_new_sound_one_needs_none(grammars):
-    began = time.monotonic()
+def test_a_run_of_costly_grammars_gets_one_pool_and_a_new_sound_one_needs_none(
+    grammars, monkeypatch
+):
+    now = time.monotonic()  # The pool does not refill, however long these take.
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(monotonic=lambda: now))
     errors = [grammars.masks([costly(0, 20_000 + number)]) for number in range(5)]
     assert errors == [["grammar"]] + [["grammar_busy"]] * 4
     used = sum(worker_of(grammars).cpu_times()[2:4])  # by the forks that have ended
-    pool = POOL_SECONDS + POOL_SHARE * (time.monotonic() - began)
-    assert POOL_SECONDS < used < pool + 5 * 2 * SAVED_SECONDS
+    assert POOL_SECONDS < used < POOL_SECONDS + 5 * 2 * SAVED_SECONDS
     assert allowed(*grammars.masks([position(CODE)])) == ["01"]
 
 
