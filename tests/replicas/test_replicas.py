@@ -56,6 +56,11 @@ def test_health_lists_both_replicas_and_errors_keep_their_shape(server):
     assert httpx.get(f"{server.url}/v1/models", trust_env=False).status_code == 401
 
 
+def test_engines_run_at_the_servers_priority(server):
+    engines = [psutil.Process(replica["engine_pid"]) for replica in server.health()["replicas"]]
+    assert [engine.nice() for engine in engines] == [psutil.Process(server.pid).nice()] * 2
+
+
 def test_many_streams_run_at_once_on_both_and_stop_when_their_clients_leave(server):
     streams = [ask(server, f"[[slow:0.05]] {i}", stream=True, max_tokens=2000) for i in range(24)]
     wait_for(lambda: server.metric("vllm:num_requests_running") == 24)
