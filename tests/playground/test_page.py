@@ -42,17 +42,31 @@ def test_the_key_is_asked_for_and_lasts_as_long_as_the_tab(locked):
     expect(send(locked, "[[say:Hello]]").locator(".text")).to_have_text("Hello")
 
 
-def test_a_late_refusal_of_the_old_key_does_not_lock_out_the_new(tab, server):
+@pytest.mark.parametrize(
+    ("old", "new", "health", "notice"),
+    [
+        ("wrong", KEY, "Ready", ""),
+        (KEY, "wrong", "Needs a key", "The server refuses this API key."),
+    ],
+)
+def test_a_late_answer_to_the_old_key_changes_nothing(locked, old, new, health, notice):
+    def enter(key):
+        locked.get_by_label("API key").fill(key)
+        locked.keyboard.press("Tab")
+
     held = []
-    tab.route("**/v1/models", lambda route: held.append(route), times=1)
-    tab.goto(server.url)
-    wait_for(lambda: tab.title() and held)  # routes are handled only during a call to the browser
-    tab.get_by_label("API key").fill(KEY)
-    tab.keyboard.press("Tab")
-    expect(tab.locator("#running")).to_have_text("0")
-    with tab.expect_request("**/metrics"):
+    expect(locked.get_by_role("alert")).to_have_text("This server needs an API key.")
+    locked.route("**/v1/models", lambda route: held.append(route), times=1)
+    enter(old)
+    wait_for(lambda: locked.title() and held)  # routes are handled during calls to the browser
+    enter(new)
+    expect(locked.locator("#health")).to_have_text(health)
+    expect(locked.locator("#notice")).to_have_text(notice)
+    with locked.expect_event("requestfinished", lambda request: request == held[0].request):
         held[0].continue_()
-    assert tab.locator("#health, #notice").all_text_contents() == ["Ready", ""]
+    with locked.expect_request("**/health"):  # by the next poll, the page has dealt with it
+        pass
+    assert locked.locator("#health, #notice").all_text_contents() == [health, notice]
 
 
 def test_a_conversation_shows_text_as_text_with_its_timing(page):

@@ -30,13 +30,14 @@ export function watch({ onReady, onLocked }) {
     showLoad(server.usable ? await get("metrics").then((r) => r.text(), lost) : "");
   }
   async function connect() {
-    const changesBefore = keyChanges;
+    const changesBefore = keyChanges; // the answer to an earlier key says nothing of this one
     try {
       await showModel();
+      if (keyChanges !== changesBefore) return;
       server.usable = true;
       onReady();
     } catch (error) {
-      if (keyChanges !== changesBefore) return; // it was an earlier key that failed
+      if (keyChanges !== changesBefore) return;
       server.keyRefused = error.status === 401;
       if (server.keyRefused) onLocked();
     }
