@@ -167,10 +167,12 @@ class CallbackChannel(asyncio.Protocol, Generic[T]):
 
     def connection_lost(self, exc: Exception | None) -> None:
         transport, self._transport = self._transport, None
-        if transport is not None and isinstance(exc, ConnectionError):
-            self._read_the_rest(transport.get_extra_info("socket").fileno())
-        self.closed = True
-        self.on_close()
+        try:
+            if transport is not None and isinstance(exc, ConnectionError):
+                self._read_the_rest(transport.get_extra_info("socket").fileno())
+        finally:
+            self.closed = True
+            self.on_close()
 
     def data_received(self, data: bytes) -> None:
         self._buffer += data

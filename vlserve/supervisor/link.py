@@ -72,7 +72,7 @@ class EngineLink:
         self._last_words: Failure | None = None
         self._over = False  # whatever the engine says from here on is ignored
         self._silence = 0.0
-        self._standstill = 0.0  # the end of that silence, for which no load can be the reason
+        self._standstill = 0.0  # how long it has also been frozen, or had nothing to load
         self._wake = asyncio.Event()
 
     @property
@@ -165,7 +165,8 @@ class EngineLink:
             slow = self._process.loads and not self._process.frozen
             self._standstill = 0.0 if slow else self._standstill + seconds
             if self._silence > LOAD_SILENCE or self._standstill > self._dispatcher.watchdog.timeout:
-                return Fault(kind="hang", detail=f"loading stood still for {self._silence:.0f} s")
+                still = self._standstill or self._silence
+                return Fault(kind="hang", detail=f"loading stood still for {still:.0f} s")
             return None
         if self._silence > period:
             self._process.channel.send(Ping())
