@@ -36,9 +36,12 @@ def test_run_batch_resumes_after_a_kill_and_after_ctrl_c(tmp_path):
     kept = []
     for number, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
         with brake.holding(after=50), subprocess.Popen(command, **options) as process:
-            wait_for(lambda kept=kept: len(whole_lines()) > len(kept))
-            process.send_signal(number)
-            assert "Traceback" not in process.communicate()[1]
+            try:
+                wait_for(lambda kept=kept: len(whole_lines()) > len(kept))
+                process.send_signal(number)
+                assert "Traceback" not in process.communicate(timeout=60)[1]
+            finally:
+                process.kill()  # a held one would never end
         assert process.returncode == status
         kept = whole_lines()
 

@@ -210,9 +210,12 @@ def test_with_no_server_it_goes_on_after_a_kill_and_after_ctrl_c(tmp_path):
     for number, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
         before = saved()
         with brake.holding(after=5), subprocess.Popen(command, **options) as process:
-            wait_for(lambda before=before: saved() > before)
-            process.send_signal(number)
-            assert "Traceback" not in process.communicate()[1]
+            try:
+                wait_for(lambda before=before: saved() > before)
+                process.send_signal(number)
+                assert "Traceback" not in process.communicate(timeout=60)[1]
+            finally:
+                process.kill()  # a held one would never end
         assert (process.returncode, written()) == (status, {})
     with log.open("a") as file:
         file.write('{"pa')

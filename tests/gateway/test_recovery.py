@@ -15,7 +15,7 @@ from tests.support.server import wait_for
 from tests.support.upstreams import StandIn, gateway
 
 LONG = 150  # tokens: enough to be in flight at the fault
-FATAL_ONCE = "[[fault:pair@3]]"  # beside an `accomplice`, and harmless without
+FATAL_ONCE = "[[fault:pairkill@3]]"  # beside an `accomplice`, and harmless without
 
 
 def guarded(folder, *flags):

@@ -168,8 +168,9 @@ def test_an_interrupted_call_frees_the_engine(llm):
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     endless = ["[[slow:0.05]]"] * 9
-    threading.Thread(target=interrupt).start()
+    wait_for(lambda: not llm._service.backend.load.running)
     with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
         llm.generate(endless)
     wait_for(lambda: not llm._service.backend.admission.live, 10)
     assert texts(llm.generate("[[say:Free.]]")) == ["Free."]

@@ -65,10 +65,13 @@ def test_a_stream_goes_on_unchanged_when_its_engine_is_killed(server, gate):
     messages, before = [turn("user", CLIP, "Describe it")], server.health()
     expected = ask(server, messages, 600).choices[0].message.content
     gate.touch()
-    texts = (chunk.choices[0].delta.content for chunk in ask(server, messages, 600, stream=True))
-    head = next(filter(None, texts))
-    os.kill(before["engine_pid"], signal.SIGKILL)
-    gate.unlink()
+    try:
+        chunks = ask(server, messages, 600, stream=True)
+        texts = (chunk.choices[0].delta.content for chunk in chunks)
+        head = next(filter(None, texts))
+        os.kill(before["engine_pid"], signal.SIGKILL)
+    finally:
+        gate.unlink()
     assert head + "".join(filter(None, texts)) == expected
     assert server.health()["restarts"] == before["restarts"] + 1
 

@@ -141,6 +141,8 @@ def test_health_follows_an_idle_engine_that_freezes_while_live_stays_up(server):
         wait_for(lambda: server.http.get("/health").status_code == 503)
         assert server.http.get("/live").status_code == 200
         stream = Stream(server, "sent during the recovery")
+        stream.join(0.5)  # time to arrive, which no metric shows before an engine has it
+        assert stream.is_alive()
     assert stream.wait().finish_reason == "length"
     assert restarts(server) == before + 1
 

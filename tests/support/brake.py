@@ -32,7 +32,7 @@ class Brake:
         return self._flag("slowing")
 
     def holding(self, after=0):
-        """No step runs of any sequence but the server's first `after`, canaries included."""
+        """Holds every step with a sequence numbered above `after`. Canaries count as sequences."""
         return self._flag("holding", str(after))
 
     @contextmanager

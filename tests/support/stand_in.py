@@ -14,6 +14,7 @@ runs sequences in steps, a few at a time, and has child processes that do not di
     cut        half an event, and this request's connection is closed
     fail       this request alone gets 500
     pair       as `raise`, when two such requests run together
+    pairkill   SIGKILL, when it runs together with a `pair`
     flaky      as `raise`, one time in three
 
 `[[prefill:SECONDS]]` holds up every request for that long. An image of `--fatal-width` is `raise`.
@@ -38,7 +39,7 @@ import zlib
 import httptools
 
 MODEL = "stand-in"
-KINDS = "raise|segv|livelock|broken|half|stall|cut|fail|pair|flaky"
+KINDS = "raise|segv|livelock|broken|half|stall|cut|fail|pair|pairkill|flaky"
 FAULT = re.compile(rf"\[\[fault:({KINDS})(?:@(\d+))?\]\]")
 DEAD = "The server had an error while processing your request."
 TRACEBACK = """ERROR [core.py:1] EngineCore encountered a fatal error.
@@ -178,8 +179,11 @@ class Core:
         kind = sequence.fault if sequence.position >= sequence.fault_at else None
         if ARGS.fatal_width and ARGS.fatal_width in sequence.widths():
             kind = "raise"
-        if kind == "pair" and sum(other.fault == "pair" for other in running) < 2:
+        paired = any(other.fault == "pair" for other in running if other is not sequence)
+        if kind in ("pair", "pairkill") and not paired:
             return False
+        if kind == "pairkill":
+            os.kill(os.getpid(), signal.SIGKILL)
         if kind == "flaky" and (sequence.position > sequence.start or note("luck") % 3):
             return False
         if kind in ("half", "cut"):

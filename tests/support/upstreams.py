@@ -13,13 +13,14 @@ import psutil
 
 from tests.support.server import Server, wait_for
 
-# Each test process has a hundred ports, above Ray's and below those that the system hands out.
+# Above Ray's ports, and below those that the system hands out. The workers of one run have
+# neighbouring process ids, and so a hundred ports each.
 _FIRST_PORT = 20_000 + os.getpid() % 120 * 100
 _PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 100))
 
 
 def free_port():
-    """One that stays free until it is bound, and between an engine's lives."""
+    """One that no other test takes before it is bound, or between an engine's lives."""
     return next(port for port in _PORTS if not listens(port))
 
 
