@@ -11,7 +11,7 @@ import pytest
 from tests.support.batches import content, jsonl, line, parse, stand_in_checkpoint
 from tests.support.brake import Brake
 from tests.support.checkpoints import tiny
-from tests.support.server import FAKE, FAULTY_FAKE, ROOT, environment, wait_for
+from tests.support.server import FAKE, FAULTY_FAKE, ROOT, environment, run_until
 from vlserve.batches import results, trouble
 from vlserve.batches.identity import identify
 from vlserve.batches.offline import run_file
@@ -35,14 +35,11 @@ def test_run_batch_resumes_after_a_kill_and_after_ctrl_c(tmp_path):
 
     kept = []
     for number, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
-        with brake.holding(after=50), subprocess.Popen(command, **options) as process:
-            try:
-                wait_for(lambda kept=kept: len(whole_lines()) > len(kept))
-                process.send_signal(number)
-                assert "Traceback" not in process.communicate(timeout=60)[1]
-            finally:
-                process.kill()  # a held one would never end
-        assert process.returncode == status
+        with brake.holding(after=50):
+            ended = run_until(
+                lambda kept=kept: len(whole_lines()) > len(kept), number, command, **options
+            )
+        assert ended == status
         kept = whole_lines()
 
     run = subprocess.run(command, **options)

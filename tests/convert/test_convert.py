@@ -19,7 +19,7 @@ from tests.support.checkpoints import tiny
 from tests.support.decoding import orientation
 from tests.support.media import case, encode, noise
 from tests.support.proxy import Proxy, Response
-from tests.support.server import FAKE, ROOT, environment, wait_for
+from tests.support.server import FAKE, ROOT, environment, run_until
 from vlserve.config import Settings
 from vlserve.convert import reader, remote, run
 from vlserve.errors import UsageError
@@ -209,14 +209,9 @@ def test_with_no_server_it_goes_on_after_a_kill_and_after_ctrl_c(tmp_path):
 
     for number, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
         before = saved()
-        with brake.holding(after=5), subprocess.Popen(command, **options) as process:
-            try:
-                wait_for(lambda before=before: saved() > before)
-                process.send_signal(number)
-                assert "Traceback" not in process.communicate(timeout=60)[1]
-            finally:
-                process.kill()  # a held one would never end
-        assert (process.returncode, written()) == (status, {})
+        with brake.holding(after=5):
+            ended = run_until(lambda before=before: saved() > before, number, command, **options)
+        assert (ended, written()) == (status, {})
     with log.open("a") as file:
         file.write('{"pa')
     done = subprocess.run(command, stdout=subprocess.PIPE, **options)

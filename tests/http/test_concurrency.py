@@ -4,7 +4,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
+import openai.resources  # left to first use, this import can deadlock between threads
 import requests
 import sseclient
 
@@ -56,9 +56,8 @@ def test_five_chats_from_a_plain_client_run_together_and_reuse_their_turns(tmp_p
 
 def test_ten_requests_with_no_limit_run_together_in_a_cache_of_one_context(tmp_path):
     def ask(number):
-        models, completions = resources[number]
-        model = models.list().data[0].id if number % 2 else ""
-        return completions.create(model=model, messages=question(number))
+        model = clients[number].models.list().data[0].id if number % 2 else ""
+        return clients[number].chat.completions.create(model=model, messages=question(number))
 
     def question(number):
         return user(f"{number}? [[say:{'A' * 150}]]")
@@ -69,8 +68,6 @@ def test_ten_requests_with_no_limit_run_together_in_a_cache_of_one_context(tmp_p
     with Server(tiny("qwen2_vl"), *flags, runner=LOGGED_FAKE, env=steps.env) as server:
         assert "cache 4,096 tokens, context 4,096" in server.log()
         clients = [openai.OpenAI(base_url=f"{server.url}/v1", api_key="EMPTY") for _ in range(10)]
-        # These are imported on first use, which can deadlock if several threads do it at once.
-        resources = [(client.models, client.chat.completions) for client in clients]
         replies = in_threads(10, ask)
         assert steps.largest()[0] == 10
         for number, reply in enumerate(replies):

@@ -47,12 +47,11 @@ def test_the_readmes_example_prints_the_answer_that_it_shows(smolvlm, monkeypatc
 
 def test_sampled_answers_parse(smolvlm, question):
     def parse(seed):
-        reply = completions.parse(
+        reply = smolvlm.strict_client.chat.completions.parse(
             model=SMOLVLM, messages=question, response_format=Animal, seed=seed, max_tokens=200
         )
         return reply.choices[0].message.parsed
 
-    completions = smolvlm.strict_client.chat.completions
     first = parse(0)  # alone, since the client builds its models on first use, without a lock
     with ThreadPoolExecutor(3) as pool:
         assert [type(parsed) for parsed in (first, *pool.map(parse, (1, 2, 3)))] == [Animal] * 4

@@ -5,40 +5,21 @@ import signal
 
 import pytest
 
+from tests.support.brake import Brake
 from tests.support.checkpoints import tiny
-from tests.support.faults import load_real
 from tests.support.media import data_url, noise, turn, video_part
 from tests.support.recordings import replay
-from tests.support.server import FAULTY, Server, wait_for
+from tests.support.server import FAULTY, Server
 from vlserve.engine.interface import RUNNER_VARIABLE
 
 CLIP = video_part([data_url(noise(96, 64, seed)) for seed in range(4)], max_pixels=96 * 64)
-GATE = "VLSERVE_TEST_GATE"
-
-
-def load_gated(*arguments):
-    """In the engine: no sequence gets past 300 tokens while the gate's file exists."""
-    runner = load_real(*arguments)
-    launch = runner.launch
-
-    def gated_launch(step):
-        if any(chunk.start >= 300 for chunk in step.chunks):
-            wait_for(lambda: not os.path.exists(os.environ[GATE]))
-        launch(step)
-
-    runner.launch = gated_launch
-    return runner
 
 
 @pytest.fixture(scope="module")
-def gate(tmp_path_factory):
-    return tmp_path_factory.mktemp("hybrid") / "gate"
-
-
-@pytest.fixture(scope="module")
-def server(gate):
-    flags, env = ("--deterministic", "--threads", 1), {GATE: str(gate)}
-    with Server(tiny("qwen3_5_moe"), *flags, runner=f"{__name__}:load_gated", env=env) as server:
+def server(tmp_path_factory):
+    brake = Brake(tmp_path_factory.mktemp("brake"), FAULTY)
+    with Server(tiny("qwen3_5_moe"), "--deterministic", "--threads", 1, env=brake.env) as server:
+        server.brake = brake
         yield server
 
 
@@ -61,17 +42,14 @@ def test_the_next_turn_reuses_its_prefix_and_answers_as_if_it_had_not(server):
     assert warm.choices == cold.choices
 
 
-def test_a_stream_goes_on_unchanged_when_its_engine_is_killed(server, gate):
+def test_a_stream_goes_on_unchanged_when_its_engine_is_killed(server):
     messages, before = [turn("user", CLIP, "Describe it")], server.health()
     expected = ask(server, messages, 600).choices[0].message.content
-    gate.touch()
-    try:
+    with server.brake.slowing():
         chunks = ask(server, messages, 600, stream=True)
         texts = (chunk.choices[0].delta.content for chunk in chunks)
         head = next(filter(None, texts))
         os.kill(before["engine_pid"], signal.SIGKILL)
-    finally:
-        gate.unlink()
     assert head + "".join(filter(None, texts)) == expected
     assert server.health()["restarts"] == before["restarts"] + 1
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import DESK, KEY, PHONE, overflow, pick, png, send
+from tests.support.browser import DESK, KEY, PHONE, enter_key, overflow, pick, png, send
 from tests.support.checkpoints import tiny
 from tests.support.proxy import Proxy, Response
 from tests.support.server import FAULTY_FAKE, Server
@@ -24,11 +24,6 @@ def base():
         Proxy(server.url, under_prefix) as proxy,
     ):
         yield f"{proxy.url}/team/llm/"
-
-
-def enter_key(page, key=KEY):
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
 
 
 def test_a_qwen_grid_is_drawn_and_the_docs_open_with_the_playgrounds_key(tab, base):

@@ -10,7 +10,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import KEY, PHONE, overflow, pick, png, send
+from tests.support.browser import KEY, PHONE, enter_key, overflow, pick, png, send
 from tests.support.media import encode, noise
 from tests.support.server import environment, wait_for
 
@@ -50,16 +50,12 @@ def test_the_key_is_asked_for_and_lasts_as_long_as_the_tab(locked):
     ],
 )
 def test_a_late_answer_to_the_old_key_changes_nothing(locked, old, new, health, notice):
-    def enter(key):
-        locked.get_by_label("API key").fill(key)
-        locked.keyboard.press("Tab")
-
     held = []
     expect(locked.get_by_role("alert")).to_have_text("This server needs an API key.")
     locked.route("**/v1/models", lambda route: held.append(route), times=1)
-    enter(old)
+    enter_key(locked, old)
     wait_for(lambda: locked.title() and held)  # routes are handled during calls to the browser
-    enter(new)
+    enter_key(locked, new)
     expect(locked.locator("#health")).to_have_text(health)
     expect(locked.locator("#notice")).to_have_text(notice)
     with locked.expect_event("requestfinished", lambda request: request == held[0].request):

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from tests.support.brake import Brake
 from tests.support.checkpoints import tiny
 from tests.support.load import Stream, noise_url
 from tests.support.server import FAKE, Server, environment, wait_for
+from tests.support.upstreams import free_port
 from vlserve.children import has_exited
 from vlserve.config import Settings
 from vlserve.errors import UsageError
@@ -188,19 +188,11 @@ sys.stdin.read()
 """
 
 
-@pytest.fixture
-def port():
-    """Bound, so that the system gives it to no one else, and not listening, so that Ray can."""
-    with socket.socket() as reserved:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        yield reserved.getsockname()[1]
-
-
-def test_a_serve_config_file_and_the_command_both_join_a_running_ray(tmp_path, port):
+def test_a_serve_config_file_and_the_command_both_join_a_running_ray(tmp_path):
     from vlserve.replicas.local import PRIVATE
 
     env = environment(FAKE, **PRIVATE, RAY_AUTH_TOKEN="a" * 64)
+    port = free_port()
     arguments = {"model": str(tiny("llama")), "data_dir": str(tmp_path), "api_key": "secret\n"}
     application = {"import_path": "vlserve.replicas.application:build", "args": arguments}
     config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}

@@ -18,6 +18,11 @@ def png(width=300, height=200):
     return encode(Image.linear_gradient("L").resize((width, height)))
 
 
+def enter_key(page, key=KEY):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
 def pick(page, data, name="photo.png", kind="image/png"):
     count = page.locator("#attachments figure").count()
     with page.expect_file_chooser() as chooser:

@@ -39,6 +39,18 @@ def wait_for(condition, seconds=60, what="the condition"):
     return value
 
 
+def run_until(condition, number, command, **options):
+    """Then the command gets that signal, and must end with no traceback. Returns its status."""
+    with subprocess.Popen(command, **options) as process:
+        try:
+            wait_for(condition)
+            process.send_signal(number)
+            assert "Traceback" not in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()  # one that a brake holds would never end
+    return process.returncode
+
+
 class Server:
     """Flags come after the defaults (`--port 0`, a new `--data-dir`), so they override them."""
 
